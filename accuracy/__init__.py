@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from accuracy.analysis.compare import compare as compare
     from accuracy.analysis.diagnose import diagnose as diagnose
     from accuracy.analysis.explain import explain as explain
-    from accuracy.analysis.results import Comparison as Comparison
-    from accuracy.analysis.results import Measurement as Measurement
     from accuracy.analysis.shrink import shrink as shrink
     from accuracy.analysis.tolerance import tolerance as tolerance
     from accuracy.backends.registry import register_backend as register_backend
@@ -26,34 +24,36 @@ if TYPE_CHECKING:
     from accuracy.logs import Failure as Failure
     from accuracy.logs import parse_log as parse_log
     from accuracy.logs import read_log as read_log
-    from accuracy.oracle.api import precise as precise
-    from accuracy.oracle.custom import register_rule as register_rule
     from accuracy.oracle.limits import limits as limits
-    from accuracy.oracle.result import Precise as Precise
+    from accuracy.oracle.rules.custom import register_rule as register_rule
+    from accuracy.oracle.truth.api import precise as precise
+    from accuracy.oracle.truth.result import Precise as Precise
     from accuracy.studies.diff import Diff as Diff
     from accuracy.studies.diff import diff as diff
     from accuracy.studies.replay import replay as replay
     from accuracy.studies.store import load as load
     from accuracy.studies.store import save as save
-    from accuracy.studies.stress import stress as stress
-    from accuracy.studies.stress_result import Stress as Stress
-    from accuracy.studies.survey import survey as survey
-    from accuracy.studies.survey_cases import Case as Case
-    from accuracy.studies.survey_result import Survey as Survey
-    from accuracy.studies.sweep import sweep as sweep
-    from accuracy.studies.sweep_result import Sweep as Sweep
+    from accuracy.studies.stress.result import Stress as Stress
+    from accuracy.studies.stress.run import stress as stress
+    from accuracy.studies.survey.cases import Case as Case
+    from accuracy.studies.survey.result import Survey as Survey
+    from accuracy.studies.survey.run import survey as survey
+    from accuracy.studies.sweep.result import Sweep as Sweep
+    from accuracy.studies.sweep.run import sweep as sweep
+    from accuracy.verdict.results import Comparison as Comparison
+    from accuracy.verdict.results import Measurement as Measurement
 
 _HOMES = {
     "AccuracyError": "errors",
-    "Comparison": "analysis.results",
+    "Comparison": "verdict.results",
     "Failure": "logs",
-    "Measurement": "analysis.results",
-    "Precise": "oracle.result",
-    "Case": "studies.survey_cases",
-    "Survey": "studies.survey_result",
+    "Measurement": "verdict.results",
+    "Precise": "oracle.truth.result",
+    "Case": "studies.survey.cases",
+    "Survey": "studies.survey.result",
     "Diff": "studies.diff",
-    "Sweep": "studies.sweep_result",
-    "Stress": "studies.stress_result",
+    "Sweep": "studies.sweep.result",
+    "Stress": "studies.stress.result",
     "UnknownValueError": "errors",
     "assert_accurate": "analysis.assertion",
     "compare": "analysis.compare",
@@ -65,16 +65,16 @@ _HOMES = {
     "load": "studies.store",
     "parse_log": "logs",
     "plot": "display.plots",
-    "precise": "oracle.api",
+    "precise": "oracle.truth.api",
     "read_log": "logs",
     "register_backend": "backends.registry",
-    "register_rule": "oracle.custom",
+    "register_rule": "oracle.rules.custom",
     "replay": "studies.replay",
     "save": "studies.store",
     "shrink": "analysis.shrink",
-    "stress": "studies.stress",
-    "survey": "studies.survey",
-    "sweep": "studies.sweep",
+    "stress": "studies.stress.run",
+    "survey": "studies.survey.run",
+    "sweep": "studies.sweep.run",
     "tolerance": "analysis.tolerance",
 }
 

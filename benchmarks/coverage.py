@@ -25,9 +25,9 @@ import torch
 
 from accuracy import AccuracyError, Precise
 from accuracy.inputs import opinfo
-from accuracy.oracle.api import settle
 from accuracy.oracle.program import tensors_of
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.truth.api import settle
 
 STATUSES = ("bounded", "estimated", "unknown", "excluded")
 TARGETS = {"precise": 0.9, "bounded": 0.8}

@@ -20,11 +20,11 @@ import pandas as pd
 
 import accuracy
 from accuracy.inputs.opinfo import DEFAULT_SEED, describe_call
-from accuracy.oracle.internals import tree_flatten
+from accuracy.internals import tree_flatten
 from accuracy.studies.export import records
 from accuracy.studies.known import excuse, read_known
-from accuracy.studies.survey_cases import Builder
-from accuracy.studies.survey_rows import Place
+from accuracy.studies.survey.cases import Builder
+from accuracy.studies.survey.rows import Place
 
 DATA = Path(__file__).parents[1] / "data"
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 import time
 
-from accuracy.studies.survey import survey
+from accuracy.studies.survey.run import survey
 
 TARGET = 1.6
 # Not linalg.lstsq, whose gelsy driver gives other last bits from one call to the next.

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from accuracy.analysis.compare import Trial, run_trial
-from accuracy.analysis.results import Measurement
 from accuracy.backends.devices import device_of
 from accuracy.backends.running import Backend, resolve
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.metrics import absolute_error, ulp_error
-from accuracy.oracle.result import Precise
+from accuracy.oracle.truth.result import Precise
+from accuracy.verdict.results import Measurement
 
 _SHOWN_INPUTS = 6
 

@@ -9,23 +9,23 @@ from typing import Any
 
 from torch import Tensor
 
-from accuracy.analysis.budget import Budget, budget_for
-from accuracy.analysis.causes import find_causes
-from accuracy.analysis.causes.probes import Arguments, Rerun, Subject
-from accuracy.analysis.matching import Mismatch, matched_outputs, output_paths
-from accuracy.analysis.results import Cause, Comparison, Measurement
-from accuracy.analysis.verdict import Verdict, judge, overall
-from accuracy.analysis.versus import versus_eager
 from accuracy.backends.running import Ready, Run, prepare_backend, resolve
+from accuracy.budget import Budget, budget_for
+from accuracy.causes import find_causes
+from accuracy.causes.probes import Arguments, Rerun, Subject
 from accuracy.errors import AccuracyError
 from accuracy.metrics import Summary, summarize
 from accuracy.metrics.pass_rules import RULES, pass_rules
 from accuracy.metrics.summary import merge
-from accuracy.oracle.api import check_options, settle
-from accuracy.oracle.isolation import copy_inputs
 from accuracy.oracle.program import Program, tensors_of
-from accuracy.oracle.recorder import record, same_values
-from accuracy.oracle.result import Precise
+from accuracy.oracle.recording.isolation import copy_inputs
+from accuracy.oracle.recording.recorder import record, same_values
+from accuracy.oracle.truth.api import check_options, settle
+from accuracy.oracle.truth.result import Precise
+from accuracy.verdict.judging import Verdict, judge, overall
+from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths
+from accuracy.verdict.results import Cause, Comparison, Measurement
+from accuracy.verdict.versus import versus_eager
 
 
 def compare(

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from accuracy.analysis.causes import explain_case
-from accuracy.analysis.causes.case import Case
-from accuracy.analysis.causes.elements import Elements, flat_real, same
-from accuracy.analysis.results import Cause
+from accuracy.causes import explain_case
+from accuracy.causes.case import Case
+from accuracy.causes.elements import Elements, flat_real, same
 from accuracy.floats import format_of
 from accuracy.metrics.pairs import Pairs, is_integer, outputs, pair
+from accuracy.verdict.results import Cause
 
 
 def diagnose(actual: Any, expected: Any) -> tuple[Cause, ...]:

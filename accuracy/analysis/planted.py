@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from accuracy.analysis.budget.probes import root_mean_square
-from accuracy.analysis.causes.emulation import (
+from accuracy.budget.probes import root_mean_square
+from accuracy.causes.emulation import (
     Census,
     Emulator,
     RunningSum,

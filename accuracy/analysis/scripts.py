@@ -10,15 +10,15 @@ from typing import Any
 import mpmath
 import torch
 
-from accuracy.analysis.causes.tracing import record_kernel
 from accuracy.analysis.compare import Trial
-from accuracy.analysis.results import Measurement
 from accuracy.analysis.sources import TENSOR, NoSource, Writer
-from accuracy.analysis.verdict import Verdict
 from accuracy.backends.running import Backend
+from accuracy.causes.tracing import record_kernel
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, round_to_format, ulp
 from accuracy.oracle.program import tensors_of
+from accuracy.verdict.judging import Verdict
+from accuracy.verdict.results import Measurement
 
 _CALL = "fn(*inputs, **kwargs)"
 # The backends that need torch alone. Any other is run through this package.

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from accuracy.analysis.assertion import one_backend
 from accuracy.analysis.compare import Trial, run_trial
-from accuracy.analysis.results import Measurement
 from accuracy.analysis.scripts import write_script
 from accuracy.errors import AccuracyError
-from accuracy.oracle.internals import tree_flatten, tree_unflatten
-from accuracy.oracle.isolation import copy_inputs
+from accuracy.internals import tree_flatten, tree_unflatten
 from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.tables import html_table, text_table
+from accuracy.verdict.results import Measurement
 
 #: Dimensions that are cut together: the place of a tensor among the arguments, and its dimension.
 Axes = tuple[tuple[int, int], ...]

@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from accuracy.oracle.internals import OpOverload
+from accuracy.internals import OpOverload
 from accuracy.oracle.program import Program, Ref
 
 #: How the script makes a tensor. `memory` holds the bytes of the elements in hexadecimal.

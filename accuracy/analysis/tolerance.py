@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from accuracy.analysis import planted
-from accuracy.analysis.budget import Budget, budget_for
-from accuracy.analysis.budget.noisy import UNIFORM, real_parts, rounding
-from accuracy.analysis.budget.probes import root_mean_square
 from accuracy.analysis.compare import run_trial
-from accuracy.analysis.results import Measurement
+from accuracy.budget import Budget, budget_for
+from accuracy.budget.noisy import UNIFORM, real_parts, rounding
+from accuracy.budget.probes import root_mean_square
 from accuracy.errors import AccuracyError, UnknownValueError
 from accuracy.floats import Format, format_of, round_to_format
 from accuracy.metrics.pairs import is_integer
 from accuracy.tables import html_table, text_table
+from accuracy.verdict.results import Measurement
 
 if TYPE_CHECKING:
     import pandas as pd

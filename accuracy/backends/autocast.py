@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accuracy.backends.devices import device_of
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.floats import parse_dtype
-from accuracy.oracle.isolation import copy_inputs, isolated, uncompiled
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.isolation import copy_inputs, isolated, uncompiled
+from accuracy.oracle.recording.recorder import record
 
 
 class _Dtypes(TorchDispatchMode):

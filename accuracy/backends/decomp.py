@@ -8,7 +8,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accuracy.backends.prepared import Skipped
-from accuracy.oracle.isolation import uncompiled
+from accuracy.oracle.recording.isolation import uncompiled
 
 
 class _Decompose(TorchDispatchMode):

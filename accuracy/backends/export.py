@@ -16,7 +16,7 @@ from accuracy.backends.flat import Tensors, specialize
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.backends.quiet import quiet
 from accuracy.errors import describe
-from accuracy.oracle.isolation import isolated
+from accuracy.oracle.recording.isolation import isolated
 
 _CANNOT_CAPTURE = (
     GuardOnDataDependentSymNode,

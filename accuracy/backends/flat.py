@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 from accuracy.backends.graph import as_module
 from accuracy.backends.prepared import Failed, Prepared, Skipped
 from accuracy.backends.watching import watch
-from accuracy.oracle.isolation import copy_inputs, isolated
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.recorder import record
 
 Tensors = tuple[Tensor, ...]
 Compile = Callable[[nn.Module, Tensors], Callable[..., Sequence[Tensor]]]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from accuracy.oracle import internals
+from accuracy import internals
 from accuracy.oracle.program import Program, Ref, Step, substitute
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from accuracy.backends.flat import Tensors, specialize
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.backends.watching import watch
-from accuracy.oracle.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.isolation import copy_inputs, isolated
 
 _WARM_UP_RUNS = 3
 

@@ -10,7 +10,7 @@ from torch._prims.context import TorchRefsMode
 from torch.overrides import TorchFunctionMode
 
 from accuracy.backends.prepared import Skipped
-from accuracy.oracle.isolation import uncompiled
+from accuracy.oracle.recording.isolation import uncompiled
 
 _MISSING = "no _refs support for "
 

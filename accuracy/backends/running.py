@@ -20,9 +20,9 @@ from accuracy.backends.prepared import Failed, Prepared, Skipped, root_cause
 from accuracy.backends.quantization import Quantization
 from accuracy.backends.registry import Recipe, is_built_in, recipe_of
 from accuracy.errors import AccuracyError, describe
-from accuracy.oracle.isolation import copy_inputs, isolated
 from accuracy.oracle.program import Program, tensors_of
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.recorder import record
 
 __all__ = ["Backend", "Ready", "Run", "Skipped", "prepare_backend", "resolve", "run_backend"]
 

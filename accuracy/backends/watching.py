@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from accuracy.oracle.isolation import copy_inputs, isolated
 from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.isolation import copy_inputs, isolated
 
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 

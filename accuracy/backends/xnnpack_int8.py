@@ -13,7 +13,7 @@ from accuracy.backends.flat import Tensors
 from accuracy.backends.prepared import Prepared, Skipped, require
 from accuracy.backends.quantization import Grid, Quantization
 from accuracy.backends.xnnpack import delegate, operators_of
-from accuracy.oracle.isolation import copy_inputs
+from accuracy.oracle.recording.isolation import copy_inputs
 
 
 def _quantizer() -> Any:

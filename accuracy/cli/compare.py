@@ -75,11 +75,11 @@ def command(
 ) -> None:
     """Measure a function against its true values on each backend, and say why it is wrong."""
     from accuracy.analysis.compare import compare
-    from accuracy.analysis.matching import field_names
     from accuracy.floats import dtype_name
     from accuracy.inputs.arguments import generated_inputs, inputs_from_files
     from accuracy.inputs.expressions import parse_function
     from accuracy.inputs.files import Unordered, order_is_unknown, read_tensors, split_names
+    from accuracy.verdict.matching import field_names
 
     if files and (shapes or low is not None or high is not None):
         raise AccuracyError(

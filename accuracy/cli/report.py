@@ -82,7 +82,7 @@ def command(
         return
 
     from accuracy.display.reports.batch import run_batch
-    from accuracy.studies.progress import progress
+    from accuracy.progress import progress
 
     with progress(total=len(jobs), description="reports", unit="notebook") as bar:
         reports = run_batch(

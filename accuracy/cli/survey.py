@@ -69,7 +69,7 @@ def command(
     """Measure backends on every operator's samples, or on those of OPS."""
     from accuracy.studies.export import csv_text, records, write_text
     from accuracy.studies.known import excuse, read_known, unused
-    from accuracy.studies.survey import DTYPES, survey
+    from accuracy.studies.survey.run import DTYPES, survey
 
     check_targets([csv, junit, summary], [out, cases, known])
     entries = read_known(known)

@@ -13,7 +13,7 @@ from accuracy.cli.compare import _backends
 from accuracy.errors import AccuracyError
 
 if TYPE_CHECKING:
-    from accuracy.studies.sweep_result import Sweep
+    from accuracy.studies.sweep.result import Sweep
 
 INTERRUPTED = 130
 
@@ -54,7 +54,7 @@ def command(
     """Measure an elementwise function at every value of a format."""
     from accuracy.inputs.expressions import parse_function
     from accuracy.studies.store import save
-    from accuracy.studies.sweep import sweep
+    from accuracy.studies.sweep.run import sweep
 
     if max_ulp is not None and not max_ulp >= 0:
         raise AccuracyError(f"--max-ulp must be 0 or more, not {max_ulp}")

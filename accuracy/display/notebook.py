@@ -22,7 +22,7 @@ from accuracy.tables import html_table, text_table
 if TYPE_CHECKING:
     import pandas as pd
 
-    from accuracy.analysis.results import Comparison
+    from accuracy.verdict.results import Comparison
 
 __all__ = ["finding", "keep", "listing", "sample", "table", "verdicts"]
 

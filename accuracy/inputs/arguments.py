@@ -15,7 +15,7 @@ from torch import Tensor
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, parse_dtype, round_to
 from accuracy.inputs.files import Unordered, order_is_unknown, read_tensors
-from accuracy.oracle.internals import tree_map_only
+from accuracy.internals import tree_map_only
 
 MOST_ELEMENTS = 2**26
 

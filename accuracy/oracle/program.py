@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
-from accuracy.oracle.internals import OpOverload, TreeSpec, tree_leaves, tree_unflatten, version
+from accuracy.internals import OpOverload, TreeSpec, tree_leaves, tree_unflatten, version
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,6 @@ from typing import Any
 import pandas as pd
 from torch.utils._pytree import tree_leaves
 
-from accuracy.analysis.results import Comparison, Measurement
 from accuracy.errors import AccuracyError
 from accuracy.floats.formats import dtype_name
 from accuracy.studies.atomic import StrPath
@@ -19,10 +18,11 @@ from accuracy.studies.environment import differences
 from accuracy.studies.export import Check, Exportable, records
 from accuracy.studies.known import excuse, read_known, unused
 from accuracy.studies.store import kind_of, load_with_environment
-from accuracy.studies.survey_result import FAILED, Survey
-from accuracy.studies.survey_rows import Row
-from accuracy.studies.sweep_result import Sweep
+from accuracy.studies.survey.result import FAILED, Survey
+from accuracy.studies.survey.rows import Row
+from accuracy.studies.sweep.result import Sweep
 from accuracy.tables import html_table, text_table
+from accuracy.verdict.results import Comparison, Measurement
 
 #: In the order shown. The first five fail a gate: a case that is not measured can hide anything.
 CHANGES = (

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from accuracy.analysis.results import VERDICTS
 from accuracy.errors import AccuracyError
 from accuracy.floats.formats import dtype_name, parse_dtype
 from accuracy.studies.atomic import StrPath, as_path
+from accuracy.verdict.results import VERDICTS
 
 _PATTERNS = ("op", "case", "dtype", "backend", "verdict", "cause")
 _KEYS = (*_PATTERNS, "max_ulp", "reason")

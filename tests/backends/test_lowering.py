@@ -5,7 +5,7 @@ import torch
 
 from accuracy.backends.nvfuser.lowering import Value, lower
 from accuracy.backends.prepared import Skipped
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.recorder import record
 from tests.backends.fusible import FUSIBLE, inputs_of
 
 

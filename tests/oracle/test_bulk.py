@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 import accuracy
 from accuracy.floats import from_ordinal, ulp
-from accuracy.oracle import bulk, settling
-from accuracy.oracle.api import settle
-from accuracy.oracle.recorder import record, same_values
+from accuracy.oracle.recording.recorder import record, same_values
+from accuracy.oracle.truth import bulk, settling
+from accuracy.oracle.truth.api import settle
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FUNCTIONS = {

@@ -6,8 +6,8 @@ import torch
 from torch.distributions import Cauchy, MultivariateNormal, Normal
 
 import accuracy
-from accuracy.oracle.constants import Constant
-from accuracy.oracle.recorder import record_definition
+from accuracy.oracle.enclosures.constants import Constant
+from accuracy.oracle.recording.recorder import record_definition
 
 
 @pytest.mark.parametrize("alpha", [0.7, 1.3])

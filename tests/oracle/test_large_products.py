@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import accuracy
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.recorder import record
 
 
 def factors(rows, terms, columns, dtype=torch.bfloat16):

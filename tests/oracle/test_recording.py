@@ -16,7 +16,7 @@ from torch.utils import dlpack
 
 import accuracy
 from accuracy import AccuracyError, UnknownValueError
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.recorder import record
 
 X = torch.tensor([[0.1, -0.7, 1.3], [2.9, 0.2, -1.1]])
 

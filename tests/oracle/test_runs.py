@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 import accuracy
 from accuracy.floats import from_ordinal, to_ordinal
-from accuracy.oracle import runs
-from accuracy.oracle.api import settle
-from accuracy.oracle.elementwise import bound_runs, sharpen
-from accuracy.oracle.recorder import record
+from accuracy.oracle.evaluation import runs
+from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.truth.api import settle
+from accuracy.oracle.truth.elementwise import bound_runs, sharpen
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PRIMITIVES = """abs acos acosh asin asinh atan atanh cos erf erfc exp expm1 floor log log1p log2

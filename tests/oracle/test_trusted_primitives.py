@@ -5,9 +5,9 @@ import torch
 from flint import arb
 
 from accuracy.floats import ulp
-from accuracy.oracle import functions, numbers
-from accuracy.oracle.arithmetic import Function
-from accuracy.oracle.interval import TINY
+from accuracy.oracle.enclosures import functions, numbers
+from accuracy.oracle.enclosures.arithmetic import Function
+from accuracy.oracle.enclosures.interval import TINY
 
 TRUSTED = [
     x for x in vars(functions).values() if isinstance(x, Function) and x.ulps and not x.rational

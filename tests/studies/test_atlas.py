@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from accuracy.studies import atlas
-from accuracy.studies.atlas_tables import CUDA_BOUNDS, whole_steps, with_tables
+from accuracy.studies.atlas.tables import CUDA_BOUNDS, whole_steps, with_tables
 
 ROOT = Path(__file__).parents[2]
 

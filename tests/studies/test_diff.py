@@ -13,8 +13,8 @@ import accuracy
 from accuracy.cli import main
 from accuracy.errors import AccuracyError
 from accuracy.studies.export import Check, csv_text, json_text, junit_text
-from accuracy.studies.survey_result import Survey
-from accuracy.studies.survey_rows import SCHEMA, Place, rows_of
+from accuracy.studies.survey.result import Survey
+from accuracy.studies.survey.rows import SCHEMA, Place, rows_of
 
 
 def survey_of(*results, planned=None, torch_version="2.13"):

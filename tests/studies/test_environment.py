@@ -1,8 +1,8 @@
 import torch
 
 import accuracy
-from accuracy.oracle import custom, limits
-from accuracy.oracle.rules import all_rules
+from accuracy.oracle import limits
+from accuracy.oracle.rules import all_rules, custom
 from accuracy.studies.cluster import Cluster
 from accuracy.studies.environment import read_flags, write_flags
 

@@ -6,8 +6,8 @@ import pytest
 import accuracy
 from accuracy.inputs import opinfo
 from accuracy.studies.known import excuse, read_known
-from accuracy.studies.survey_cases import Builder
-from accuracy.studies.survey_rows import Place
+from accuracy.studies.survey.cases import Builder
+from accuracy.studies.survey.rows import Place
 
 ROOT = Path(__file__).parents[2]
 KNOWN = read_known(ROOT / "data" / "survey-known.toml")

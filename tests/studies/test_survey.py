@@ -16,9 +16,9 @@ import torch
 import accuracy
 from accuracy.errors import AccuracyError
 from accuracy.inputs import opinfo
-from accuracy.studies.survey_cases import Builder, Case, fingerprint, list_cases
-from accuracy.studies.survey_file import claimed
-from accuracy.studies.survey_rows import Place
+from accuracy.studies.survey.cases import Builder, Case, fingerprint, list_cases
+from accuracy.studies.survey.file import claimed
+from accuracy.studies.survey.rows import Place
 
 OPS = ["exp", "sum", "matmul", "bernoulli", "linalg.det"]
 SELECTION = {"ops": OPS, "dtypes": ["bfloat16"], "max_samples": 3}

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import accuracy
 from accuracy import AccuracyError, metrics, sweep
 from accuracy.floats import all_values, from_ordinal, to_ordinal
-from accuracy.studies import sweep_stream
+from accuracy.studies.sweep import stream as sweep_stream
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 COUNTS = ("count", "unknown", "special_mismatches", "wrong_sign_zeros", "histogram", "finite")
@@ -21,7 +21,7 @@ COUNTS = ("count", "unknown", "special_mismatches", "wrong_sign_zeros", "histogr
 def streaming(monkeypatch):
     """Small blocks, so that a short sweep takes every path of a long one."""
     small = sweep_stream.Sizes(run=64, block=15_000, settled=3000, batch=45_000)
-    monkeypatch.setattr("accuracy.studies.sweep.MOST_KEPT", 0)
+    monkeypatch.setattr("accuracy.studies.sweep.run.MOST_KEPT", 0)
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(sweep_stream.SIZES, device, small)
 

@@ -18,9 +18,9 @@ from accuracy.backends.registry import is_built_in
 from accuracy.backends.running import Backend, Run, resolve, run_backend
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
-from accuracy.oracle.api import Oracle, check_options
 from accuracy.oracle.program import Step, tensors_of
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.truth.api import Oracle, check_options
 
 __all__ = ["Advice", "Explanation", "StepError", "explain"]
 

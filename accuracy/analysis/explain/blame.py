@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 import torch
 
-from accuracy.analysis.budget import Budget
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import gap, norm
 from accuracy.analysis.explain.ledger import Ledger
 from accuracy.analysis.explain.subject import Subject
+from accuracy.budget import Budget
 from accuracy.floats import dtype_name, format_of
 from accuracy.oracle.program import Program, Ref, Step
 

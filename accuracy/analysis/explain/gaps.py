@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accuracy.floats import round_to
-from accuracy.oracle.result import Precise
+from accuracy.oracle.truth.result import Precise
 
 #: With more of its elements unknown than this, a tensor's error is unknown too.
 _MOST_UNKNOWN = 0.01

@@ -12,7 +12,7 @@ from accuracy.analysis.explain.gaps import gap, magnitude, worst
 from accuracy.analysis.explain.parts import Values
 from accuracy.analysis.explain.subject import Subject
 from accuracy.oracle.program import Ref, Step
-from accuracy.oracle.result import Precise
+from accuracy.oracle.truth.result import Precise
 
 _ROUNDS = 4
 

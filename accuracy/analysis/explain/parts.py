@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.analysis.causes.tracing import run_wide
-from accuracy.oracle import internals
+from accuracy import internals
+from accuracy.causes.tracing import run_wide
 from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
 
 Values = dict[Ref, Tensor]

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.analysis.causes.tracing import run_wide
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import Gap, dot, norm
 from accuracy.analysis.explain.ledger import Ledger
 from accuracy.analysis.explain.parts import Values
 from accuracy.analysis.explain.subject import Subject
+from accuracy.causes.tracing import run_wide
 from accuracy.oracle.program import Ref, Step, substitute
 
 _LARGEST_REMAINDER = 0.25

@@ -17,11 +17,11 @@ from accuracy.backends.graph import as_module
 from accuracy.backends.registry import is_built_in
 from accuracy.backends.running import Backend, Run, run_backend
 from accuracy.errors import AccuracyError
-from accuracy.oracle.api import Oracle, settle
 from accuracy.oracle.limits import current_limits, limits
 from accuracy.oracle.program import Program, Ref, Step, tensors_of
-from accuracy.oracle.recorder import same_values
-from accuracy.oracle.result import Precise
+from accuracy.oracle.recording.recorder import same_values
+from accuracy.oracle.truth.api import Oracle, settle
+from accuracy.oracle.truth.result import Precise
 
 # An RMS error needs no proof for each element, so the oracle is first told to estimate early.
 _FIRST_EFFORT = 0.01

@@ -14,7 +14,7 @@ from accuracy.backends.flat import Tensors, specialize
 from accuracy.backends.nvfuser.lowering import Fusion, Value, lower
 from accuracy.backends.prepared import Prepared, require
 from accuracy.backends.worker import Remote
-from accuracy.oracle.recorder import record
+from accuracy.oracle.recording.recorder import record
 
 _CPU = torch.device("cpu")
 

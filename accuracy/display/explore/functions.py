@@ -11,8 +11,8 @@ from accuracy.display.explore.panel import BackendBoxes, labelled, line
 from accuracy.display.explore.sweeps import SweepExplorer
 from accuracy.floats import FORMATS
 from accuracy.inputs.expressions import parse_function
-from accuracy.studies.sweep import sweep
-from accuracy.studies.sweep_result import Sweep
+from accuracy.studies.sweep.result import Sweep
+from accuracy.studies.sweep.run import sweep
 
 _FUNCTIONS = (
     *("gelu", "silu", "mish", "softplus", "logsigmoid", "sigmoid", "tanh", "tanhshrink"),

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from accuracy.errors import UnknownValueError
 from accuracy.floats import format_of, from_ordinal, round_to, to_ordinal
-from accuracy.oracle.api import precise
+from accuracy.oracle.truth.api import precise
 
 if TYPE_CHECKING:
-    from accuracy.studies.sweep_result import Sweep
+    from accuracy.studies.sweep.result import Sweep
 
 _DIGITS = 24
 _FIELD_COLOURS = ("#d55e0033", "#009e7333", "#0072b22b")

@@ -12,7 +12,7 @@ from accuracy.display.explore.rows import Rows
 from accuracy.display.plots.palette import WORST_FIRST
 
 if TYPE_CHECKING:
-    from accuracy.studies.survey_result import Survey
+    from accuracy.studies.survey.result import Survey
 
 _COLUMNS = {
     **{"op": 2.6, "case": 1.1, "dtype": 1.0, "backend": 1.3},

@@ -22,7 +22,7 @@ from accuracy.display.plots.scales import InputScale
 from accuracy.errors import AccuracyError
 
 if TYPE_CHECKING:
-    from accuracy.studies.sweep_result import Sweep, SweepErrors
+    from accuracy.studies.sweep.result import Sweep, SweepErrors
 
 # An image cannot report a click, so transparent buttons lie over it, side by side.
 _COLUMNS = 92

@@ -16,7 +16,7 @@ from accuracy.display.plots.palette import INK, ORANGE, VERDICTS, WASH, backend_
 if TYPE_CHECKING:
     from accuracy.logs import Failures
     from accuracy.studies.diff import Diff
-    from accuracy.studies.survey_result import Survey
+    from accuracy.studies.survey.result import Survey
 
 _MOST_BARS = 25
 

@@ -17,8 +17,8 @@ from accuracy.display.plots.scales import ErrorAxis, InputScale
 from accuracy.floats import format_of
 
 if TYPE_CHECKING:
-    from accuracy.analysis.results import Comparison
-    from accuracy.studies.sweep_result import Sweep
+    from accuracy.studies.sweep.result import Sweep
+    from accuracy.verdict.results import Comparison
 
 _COLUMNS, _ROWS = 1200, 500  # finer than the eye, and all that a picture keeps
 _RANGES = {

@@ -13,10 +13,10 @@ from accuracy.display.plots.palette import FAINT, INK, backend_looks
 from accuracy.display.plots.scales import LogScale
 
 if TYPE_CHECKING:
-    from accuracy.analysis.results import Comparison
     from accuracy.logs import Failures
     from accuracy.studies.replay import Replays
-    from accuracy.studies.survey_result import Survey
+    from accuracy.studies.survey.result import Survey
+    from accuracy.verdict.results import Comparison
 
 #: For each series, its points: x, y and a name.
 Points = Mapping[str, Sequence[tuple[float, float, str]]]

@@ -18,8 +18,8 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 
 if TYPE_CHECKING:
-    from accuracy.analysis.results import Comparison, Measurement
-    from accuracy.studies.sweep_result import Sweep
+    from accuracy.studies.sweep.result import Sweep
+    from accuracy.verdict.results import Comparison, Measurement
 
 
 @dataclass(frozen=True)

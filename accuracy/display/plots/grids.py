@@ -16,8 +16,8 @@ from accuracy.display.plots.palette import INK, VERDICTS, WORST_FIRST
 if TYPE_CHECKING:
     import pandas as pd
 
-    from accuracy.studies.stress import Stress
-    from accuracy.studies.survey_result import Survey
+    from accuracy.studies.stress.run import Stress
+    from accuracy.studies.survey.result import Survey
 
 _MOST_ROWS = 60
 

@@ -34,8 +34,8 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name, format_of
 
 if TYPE_CHECKING:
-    from accuracy.analysis.results import Comparison, Measurement
-    from accuracy.studies.sweep_result import Sweep
+    from accuracy.studies.sweep.result import Sweep
+    from accuracy.verdict.results import Comparison, Measurement
 
 # In order of precedence within a cell: one unknown element must not hide a measured error.
 _LEVELS = (

@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from accuracy.oracle.internals import OpOverload
+from accuracy.internals import OpOverload
 from accuracy.oracle.rules.table import RULES, Rule
 
 

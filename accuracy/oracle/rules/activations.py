@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.algebraic import scaled
 from accuracy.oracle.rules.comparisons import threshold
 from accuracy.oracle.rules.table import aten, formulas, pointwise, rule
-from accuracy.oracle.values import Operand, Value
+from accuracy.oracle.rules.values import Operand, Value
 
 _GELU_CUBIC = Fraction("0.044715")
 _VANISHES = {-inf: -0.0}

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, existing, formulas, pointwise
-from accuracy.oracle.values import Complex, Operand, Value
+from accuracy.oracle.rules.values import Complex, Operand, Value
 
 
 def scaled(math: Math, x: Operand, factor: Operand) -> Value:

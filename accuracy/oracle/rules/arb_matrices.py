@@ -8,8 +8,8 @@ from typing import Any
 
 from flint import acb, acb_mat, arb, fmpq_mat
 
-from accuracy.oracle import numbers
-from accuracy.oracle.numbers import UNKNOWN, ZERO
+from accuracy.oracle.enclosures import numbers
+from accuracy.oracle.enclosures.numbers import UNKNOWN, ZERO
 
 Matrix = Any  # an `arb_mat` or an `acb_mat`
 Entry = Any  # an `arb` or an `acb`

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from flint import acb, acb_mat, arb, ctx
 
-from accuracy.oracle.numbers import UNKNOWN, ZERO
+from accuracy.oracle.enclosures.numbers import UNKNOWN, ZERO
 from accuracy.oracle.rules.arb_matrices import (
     Entry,
     Matrix,

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.reductions import logsumexp, safe_softmax
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Discrete, Value
+from accuracy.oracle.rules.values import Discrete, Value
 
 
 def _shared_heads(x: Value, query: Value) -> Value:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from accuracy.floats import format_of, round_to
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.functions import rounding_to
+from accuracy.oracle.enclosures.functions import rounding_to
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, pointwise, rule
-from accuracy.oracle.values import Complex, Discrete, Value
+from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 
 @functools.cache

@@ -8,9 +8,9 @@ from math import inf, isfinite
 
 import torch
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, formulas, pointwise
-from accuracy.oracle.values import Discrete, Operand, Value
+from accuracy.oracle.rules.values import Discrete, Operand, Value
 
 
 def threshold(math: Math, x: Operand) -> Value:

@@ -13,10 +13,10 @@ from math import pi
 import numpy as np
 import torch
 
-from accuracy.oracle import functions as f
-from accuracy.oracle.algebra import COMPLEX, Math
-from accuracy.oracle.arithmetic import Function
-from accuracy.oracle.values import Complex, Value
+from accuracy.oracle.enclosures import functions as f
+from accuracy.oracle.enclosures.arithmetic import Function
+from accuracy.oracle.rules.algebra import COMPLEX, Math
+from accuracy.oracle.rules.values import Complex, Value
 
 Formula = Callable[[Math, Value], Value]
 

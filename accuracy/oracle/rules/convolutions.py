@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.values import Value
 from accuracy.oracle.rules.windows import Windows, each, sliding
-from accuracy.oracle.values import Value
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 
 def _shifted(x: Value, by: int) -> Value:

@@ -6,11 +6,11 @@ from math import inf
 
 import torch
 
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.arithmetic import NoValue
+from accuracy.oracle.enclosures.arithmetic import NoValue
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.reductions import vector_norm
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 # Each difference takes about a hundred bytes on its way to a distance.
 _MOST_DIFFERENCES = 2**24

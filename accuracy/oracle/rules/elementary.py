@@ -6,10 +6,10 @@ from math import inf
 
 import torch
 
-from accuracy.oracle import functions as f
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.enclosures import functions as f
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, formulas, pointwise
-from accuracy.oracle.values import Complex, Discrete, Value
+from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 _METHODS = """
     exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh sigmoid

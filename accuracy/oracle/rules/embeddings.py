@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.ranking import rank
 from accuracy.oracle.rules.reductions import renorm
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.values import Discrete, Value
 from accuracy.oracle.rules.windows import Windows
-from accuracy.oracle.values import Discrete, Value
 
 _MEAN, _MAX = 1, 2
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.special import BESSEL_I0
 from accuracy.oracle.rules.table import aten, pointwise, rule
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 
 @pointwise(aten.full)

@@ -8,11 +8,11 @@ from math import log2, prod
 import torch
 from flint import acb, acb_mat
 
-from accuracy.oracle.algebra import Math
 from accuracy.oracle.rules import verification
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.matrix_rows import MatrixFunction
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Complex, Value
+from accuracy.oracle.rules.values import Complex, Value
 
 
 def _dft(row: acb_mat) -> list[acb]:

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.evaluate import run_definition
-from accuracy.oracle.rules.table import existing, rule
+from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.table import Definition, existing, rule
 
 if hasattr(F, "linear_cross_entropy"):  # this registers the operators
     importlib.import_module("torch.nn.modules.linear_cross_entropy")
@@ -29,7 +28,7 @@ def _unfused(
 
 @rule(*existing(torch.ops.torch_nn, "_linear_cross_entropy_batch_chunked"), verbatim=True)
 def reduced(math: Math, *arguments: Any) -> list[Any]:
-    loss = run_definition(math, _unfused, arguments[:8], {}, trusted=True)
+    loss = Definition(_unfused, arguments[:8])
     return [loss, *[math.no_value("has no rule for its gradients")] * 3]
 
 
@@ -38,4 +37,4 @@ def reduced(math: Math, *arguments: Any) -> list[Any]:
 )
 def unreduced(math: Math, *arguments: Any) -> Any:
     settings = ("none", arguments[5], 0.0)
-    return run_definition(math, _unfused, (*arguments[:5], *settings), {}, trusted=True)
+    return Definition(_unfused, (*arguments[:5], *settings))

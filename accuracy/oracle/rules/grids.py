@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.ranking import certain
 from accuracy.oracle.rules.resampling import cubic, tent
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from flint import acb, arb, ctx
 
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.arithmetic import Function
-from accuracy.oracle.numbers import UNKNOWN, Number, working_precision
+from accuracy.oracle.enclosures.arithmetic import Function
+from accuracy.oracle.enclosures.numbers import UNKNOWN, Number, working_precision
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.special import CEILING_FOR_SERIES
 from accuracy.oracle.rules.table import aten, pointwise
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 # Past this shape Arb's series can run for hours when x is near a, and cannot be interrupted.
 _LARGE = 2000

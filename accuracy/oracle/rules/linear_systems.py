@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.arithmetic import NoValue
+from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.rules import arb_matrices, verification
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.matrix_rows import MatrixFunction
 from accuracy.oracle.rules.ranking import certain
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Complex, Discrete, Value
+from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 
 def _cubic(m: int, n: int) -> float:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 _NONE, _MEAN = 0, 1
 # binary_cross_entropy documents this floor on its logarithms.

@@ -12,10 +12,10 @@ import torch
 from flint import acb, acb_mat, arb_mat
 from torch import Tensor
 
-from accuracy.oracle.arithmetic import RowFunction
-from accuracy.oracle.interval import EPSILON, TINY, Interval, above, below, or_unknown
+from accuracy.oracle.enclosures.arithmetic import RowFunction
+from accuracy.oracle.enclosures.interval import EPSILON, TINY, Interval, above, below, or_unknown
 from accuracy.oracle.rules.ranking import certain
-from accuracy.oracle.values import Complex, Value
+from accuracy.oracle.rules.values import Complex, Value
 
 _NOT_FINITE = "is not defined for an input that holds a NaN or an infinity"
 

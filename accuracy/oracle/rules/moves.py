@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
 from accuracy.oracle.program import collect, substitute
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, existing, pointwise, rule
-from accuracy.oracle.values import Complex, Discrete, Value
+from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 _OF_FIRST = """
     reshape view _unsafe_view view_copy expand expand_copy permute permute_copy transpose

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.reductions import squared_size, vector_norm
 from accuracy.oracle.rules.table import aten, existing, rule
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 
 def _moments(math: Math, x: Value, dims: list[int]) -> tuple[Value, Value, Value]:

@@ -9,12 +9,12 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from accuracy.oracle import functions as f
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.arithmetic import NoValue
+from accuracy.oracle.enclosures import functions as f
+from accuracy.oracle.enclosures.arithmetic import NoValue
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.ranking import Ranking, Sortable, rank
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Choice, Discrete, Value
+from accuracy.oracle.rules.values import Choice, Discrete, Value
 
 #: Values and their indices, or 0 for indices that nothing reads.
 Selection = tuple[Sortable, Any]

@@ -8,11 +8,11 @@ from math import nan
 import torch
 from flint import arb
 
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.arithmetic import Function
-from accuracy.oracle.numbers import UNKNOWN
+from accuracy.oracle.enclosures.arithmetic import Function
+from accuracy.oracle.enclosures.numbers import UNKNOWN
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, pointwise
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 _HIGHEST_DEGREE = 10**5
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.moves import adjoint, take_from
 from accuracy.oracle.rules.ranking import rank
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.values import Choice, Discrete, Value
 from accuracy.oracle.rules.windows import Windows, adaptive, each, sliding
-from accuracy.oracle.values import Choice, Discrete, Value
 
 
 def _family(pattern: str) -> list[Any]:

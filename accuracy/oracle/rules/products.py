@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from accuracy.oracle.algebra import Math
 from accuracy.oracle.rules.activations import gelu
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.algebraic import scaled
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Operand, Value
+from accuracy.oracle.rules.values import Operand, Value
 
 
 @rule(aten.mm, aten.bmm)

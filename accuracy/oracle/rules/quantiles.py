@@ -8,10 +8,10 @@ from math import nan
 import torch
 from torch import Tensor
 
-from accuracy.oracle import functions as f
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.enclosures import functions as f
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import rule
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 _ROUNDINGS = {
     "lower": (f.FLOOR, f.FLOOR),

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from accuracy.oracle import functions as f
-from accuracy.oracle.values import Discrete, Value
+from accuracy.oracle.enclosures import functions as f
+from accuracy.oracle.rules.values import Discrete, Value
 
 #: As a rule's annotation, this leaves integers as they are.
 Sortable: TypeAlias = Value | Discrete

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from accuracy.oracle.algebra import Dims, Math, reduced_dims
+from accuracy.oracle.rules.algebra import Dims, Math, reduced_dims
 from accuracy.oracle.rules.casts import cast
 from accuracy.oracle.rules.elementary import logaddexp
 from accuracy.oracle.rules.table import aten, existing, rule
-from accuracy.oracle.values import Complex, Discrete, Value
+from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 DType = torch.dtype | None
 

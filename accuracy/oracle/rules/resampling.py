@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.moves import adjoint, take_from
 from accuracy.oracle.rules.table import aten, existing, rule
+from accuracy.oracle.rules.values import Value
 from accuracy.oracle.rules.windows import Windows
-from accuracy.oracle.values import Value
 
 _NEAREST = [
     f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)

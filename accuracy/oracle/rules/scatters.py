@@ -12,10 +12,10 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.ranking import certain
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Discrete, Value
+from accuracy.oracle.rules.values import Discrete, Value
 
 _DUPLICATES = (
     "several different values are written to one element, and PyTorch may keep any of them"

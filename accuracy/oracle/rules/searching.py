@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math, reduced_dims
-from accuracy.oracle.arithmetic import NoValue
+from accuracy.oracle.enclosures.arithmetic import NoValue
+from accuracy.oracle.rules.algebra import Math, reduced_dims
 from accuracy.oracle.rules.ranking import certain, rank
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Discrete, Operand, Value
+from accuracy.oracle.rules.values import Discrete, Operand, Value
 
 
 def _compared(math: Math, x: Operand) -> Value:

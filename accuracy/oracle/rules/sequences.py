@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from accuracy.oracle.algebra import Math
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 
 class _State(NamedTuple):

@@ -11,12 +11,12 @@ import mpmath
 import torch
 from flint import arb, ctx
 
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.arithmetic import Function
-from accuracy.oracle.numbers import UNKNOWN, Number
+from accuracy.oracle.enclosures.arithmetic import Function
+from accuracy.oracle.enclosures.numbers import UNKNOWN, Number
 from accuracy.oracle.rules.activations import ndtr
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, formulas, pointwise
-from accuracy.oracle.values import Value
+from accuracy.oracle.rules.values import Value
 
 # Near a pole or for huge parameters, one call of these series can take minutes past this precision.
 CEILING_FOR_SERIES = 4096

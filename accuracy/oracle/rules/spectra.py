@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.arithmetic import NoValue
+from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.rules import arb_spectra, verification
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.linear_systems import adjoint, as_columns, triangle
 from accuracy.oracle.rules.matrix_rows import MatrixFunction
 from accuracy.oracle.rules.ranking import certain
 from accuracy.oracle.rules.reductions import squared_size
 from accuracy.oracle.rules.table import aten, rule
-from accuracy.oracle.values import Complex, Discrete, Value
+from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 _HIDE_THEIR_VECTORS = {
     "linalg_svdvals",

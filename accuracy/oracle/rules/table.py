@@ -11,8 +11,8 @@ filled in. Its annotations say what it wants:
 
 It returns a value, a `Discrete`, an exact tensor or a number for each result of the operator,
 and the evaluator broadcasts and converts these to the recorded shape and dtype. It may return a
-`NoValue` for one result, or raise it for all. Python floats must never meet in a rule: write
-`math.lift(a) * b`, because `a * b` would round.
+`Definition` or a `NoValue` for one result, or raise the latter for all. Python floats must never
+meet in a rule: write `math.lift(a) * b`, because `a * b` would round.
 """
 
 from __future__ import annotations
@@ -26,16 +26,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from accuracy.oracle import internals
-from accuracy.oracle.algebra import Math
+from accuracy import internals
 from accuracy.oracle.program import substitute
-from accuracy.oracle.values import Discrete, Value
+from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.values import Discrete, Value
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Arguments that never change a true value. A rule that wants one names it.
 _IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out_dtype"}
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A result that a rule states as a call of a torch function, whose constants are exact."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

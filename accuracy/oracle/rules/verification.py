@@ -13,8 +13,8 @@ from math import inf, pi
 import torch
 from torch import Tensor
 
-from accuracy.oracle import interval_sums
-from accuracy.oracle.interval import EPSILON, TINY, Interval
+from accuracy.oracle.enclosures import interval_sums
+from accuracy.oracle.enclosures.interval import EPSILON, TINY, Interval
 
 Ball = tuple[Tensor, Tensor]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from accuracy.oracle.algebra import Math
-from accuracy.oracle.values import Operand, Value
+from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.values import Operand, Value
 
 
 def each(sizes: Sequence[int], count: int) -> list[int]:

@@ -58,8 +58,8 @@ class Inheriting:
     """A function that runs under the flags, limits and rules of the process that wrapped it."""
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
-        from accuracy.oracle.custom import registered_rules
         from accuracy.oracle.limits import current_limits
+        from accuracy.oracle.rules.custom import registered_rules
         from accuracy.studies.environment import read_flags
 
         self.function = function
@@ -78,7 +78,7 @@ class Inheriting:
     def _apply(self) -> None:
         import torch
 
-        from accuracy.oracle.custom import register_rule
+        from accuracy.oracle.rules.custom import register_rule
         from accuracy.studies.environment import write_flags
 
         write_flags(self.flags)

@@ -9,16 +9,16 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from accuracy.analysis.results import Comparison
 from accuracy.errors import AccuracyError
 from accuracy.studies.atomic import StrPath, as_path
 from accuracy.studies.environment import describe_environment
 from accuracy.studies.store.container import damaged, read_file, write_file
 from accuracy.studies.store.records import Decoder, Encoder
-from accuracy.studies.stress_result import Stress
-from accuracy.studies.survey_result import Survey
-from accuracy.studies.survey_rows import conform, storable
-from accuracy.studies.sweep_result import Sweep
+from accuracy.studies.stress.result import Stress
+from accuracy.studies.survey.result import Survey
+from accuracy.studies.survey.rows import conform, storable
+from accuracy.studies.sweep.result import Sweep
+from accuracy.verdict.results import Comparison
 
 #: What a survey's file is called in a folder.
 SURVEY_FILE = "survey.parquet"

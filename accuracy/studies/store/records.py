@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accuracy.analysis.results import Cause, Comparison, Measurement
 from accuracy.errors import AccuracyError
 from accuracy.floats.formats import dtype_name, parse_dtype
 from accuracy.metrics.summary import Summary
-from accuracy.oracle.result import Precise
-from accuracy.studies.stress_result import Stress, StressRow
-from accuracy.studies.sweep_result import Binade, Sweep, SweepErrors
+from accuracy.oracle.truth.result import Precise
+from accuracy.studies.stress.result import Stress, StressRow
+from accuracy.studies.sweep.result import Binade, Sweep, SweepErrors
+from accuracy.verdict.results import Cause, Comparison, Measurement
 
 # The names are part of the format, and so are the names of each class's fields.
 _CLASSES: dict[str, Any] = {

@@ -6,7 +6,7 @@ from flint import acb, acb_mat, arb_mat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accuracy.oracle.numbers import working_precision
+from accuracy.oracle.enclosures.numbers import working_precision
 from accuracy.oracle.rules import arb_matrices, arb_spectra, verification
 from tests.oracle.rules.in_mpmath import draw
 

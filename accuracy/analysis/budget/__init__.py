@@ -1,6 +1,0 @@
-"""The error that a sound implementation of a program may have. docs/verdicts.md has the model."""
-
-from accuracy.analysis.budget.allowance import Allowance, Budget, budget_for
-from accuracy.analysis.budget.amplifier import Amplifier
-
-__all__ = ["Allowance", "Amplifier", "Budget", "budget_for"]

@@ -1,0 +1,69 @@
+"""Finding the step of an unstable formula that blows up the roundings before it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy.budget.arithmetic import components
+from accuracy.budget.noisy import rounding
+from accuracy.budget.steps import Operands
+from accuracy.floats import format_of
+from accuracy.oracle.program import Ref, Step
+from accuracy.oracle.rules.values import Value
+
+#: A step is unstable if it costs more than four bits.
+UNSTABLE = 16.0
+
+
+@dataclass(frozen=True)
+class Amplifier:
+    step: Step
+    #: How many times the relative error grows in it. At most 1/ε, which is every digit.
+    factor: float
+
+
+def roundings_lost(x: Value, ref: Ref) -> Tensor:
+    """Each element's deviation, in roundings of that element."""
+    fmt, parts = format_of(ref.dtype), components(x)
+    size, deviation = (
+        torch.stack([getattr(part, name).abs().expand(ref.shape) for part in parts]).amax(0)
+        for name in ("value", "deviation")
+    )
+    return (deviation / rounding(size, fmt)).nan_to_num(0, math.inf).clamp(1, 1 / fmt.epsilon)
+
+
+def typical(x: Tensor, mask: Tensor | None) -> float:
+    """The median over the mask if it fits, and else the upper quartile."""
+    chosen, share = (x[mask], 0.5) if mask is not None and mask.shape == x.shape else (x, 0.75)
+    count = chosen.numel()
+    return float(chosen.flatten().kthvalue(int(count * share) + 1).values) if count else 1.0
+
+
+class Search:
+    """Watches the steps, and keeps the one that amplifies most."""
+
+    def __init__(self, mask: Tensor | None) -> None:
+        self.mask = mask
+        self.found: Amplifier | None = None
+
+    def __call__(self, step: Step, operands: Operands, results: list[Any], terms: int) -> None:
+        ref, result = step.outputs[0], results[0]
+        if step.moves or not isinstance(result, Value) or not ref.shape.numel():
+            return
+        before = torch.ones(())
+        for operand, x in operands.items():
+            if isinstance(x, Value) and operand.shape.numel():
+                # A wider result shows a narrow operand's roundings, and does not magnify them.
+                widening = format_of(operand.dtype).epsilon / format_of(ref.dtype).epsilon
+                lost = roundings_lost(x, operand) * max(widening, 1)
+                before = before.maximum(lost if step.pointwise else lost.median())
+        # A long sum gathers roundings without any cancellation.
+        gathered = math.sqrt(max(terms / 3, 1)) if format_of(ref.dtype).bits > 16 else 1
+        factor = typical(roundings_lost(result, ref) / before / gathered, self.mask)
+        if factor > (self.found.factor if self.found else UNSTABLE):
+            self.found = Amplifier(step, factor)

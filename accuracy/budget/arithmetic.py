@@ -1,0 +1,277 @@
+"""The arithmetic in which the oracle's rules give a budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy.budget import elementwise, probes, sums
+from accuracy.budget.noisy import (
+    NONE,
+    REACH,
+    Error,
+    Noisy,
+    each,
+    nearest,
+    rounding,
+    stored,
+)
+from accuracy.floats import FORMATS, Format, format_of
+from accuracy.oracle.enclosures import functions as f
+from accuracy.oracle.enclosures.arithmetic import (
+    Arithmetic,
+    Decision,
+    Function,
+    Mover,
+    Relation,
+    RowFunction,
+)
+from accuracy.oracle.rules.algebra import Dims, Math
+from accuracy.oracle.rules.values import Complex, Discrete, Operand, Real, Value
+
+GRIDS = {fmt.dtype: fmt for fmt in FORMATS}
+_RELATIONS = {"less": torch.lt, "less_equal": torch.le, "equal": torch.eq}
+
+
+@dataclass
+class Setting:
+    """How the primitives of the current step round, and what they have done so far."""
+
+    #: The format of the step's tensors.
+    storage: Format = GRIDS[torch.float64]
+    #: The step is not elementwise, so a kernel is free to arrange its inner work.
+    composite: bool = False
+    #: Whether the primitives add roundings of their own.
+    rounds: bool = True
+    #: Whether errors can flip decisions.
+    flips: bool = True
+    #: Whether the tensors that a rule marks are rounded to `storage`.
+    stores: bool = True
+    #: The number of elements from which a tensor is no row statistic.
+    full_size: int = 0
+    #: The user's Python numbers, which a kernel may round to `storage`.
+    scalars: frozenset[float] = frozenset()
+    #: Whether a divisor that serves many elements may be inverted, and kept in `storage`.
+    inverts: bool = False
+    inexact: list[Function] = field(default_factory=list)
+    longest_sum: int = 1
+
+    @property
+    def working(self) -> Format:
+        return GRIDS[torch.float64 if self.storage.bits == 64 else torch.float32]
+
+
+class Budgets(Arithmetic[Noisy]):
+    def __init__(self) -> None:
+        self.setting = Setting()
+
+    def exact(self, tensor: Tensor) -> Noisy:
+        return Noisy.exact(tensor.resolve_neg().double(), GRIDS.get(tensor.dtype))
+
+    def number(self, value: float) -> Noisy:
+        number = Noisy.exact(torch.tensor(value, dtype=torch.float64, device="cpu"))
+        fmt = self.setting.storage
+        if abs(value) not in self.setting.scalars or not fmt.smallest_normal <= abs(value):
+            return number
+        twin = nearest(number.value, fmt)
+        if twin == value or not twin.isfinite():
+            return number
+        # The error is known, so it needs less room than a random one of its size.
+        return Noisy(number.value, twin, Error.systematic((twin - value) / 3))
+
+    def unknown(self, shape: Sequence[int]) -> Noisy:
+        return Noisy.exact(torch.full_like(NONE, math.nan).expand(shape))
+
+    def shape(self, x: Noisy) -> torch.Size:
+        return x.value.shape
+
+    def approximate(self, x: Noisy) -> Tensor:
+        return x.value
+
+    def stored(self, x: Noisy, dtype: torch.dtype) -> Noisy:
+        return stored(x, self.setting.storage) if self.setting.stores else x
+
+    def apply(self, function: Function, *operands: Noisy) -> Noisy:
+        setting, (a, b) = self.setting, (operands[0], operands[-1])
+        if elementwise.is_exact(function):
+            if not setting.flips and elementwise.is_stepped(function, len(operands)):
+                operands = (Noisy.exact(a.value),)
+            return elementwise.carried(function, operands)
+        shifts = setting.composite and function is f.SUBTRACT and a.value.numel() > b.value.numel()
+        if shifts and b.pivot:
+            operands = (a, replace(b, error=Error()))
+        result = elementwise.carried(function, operands)
+        setting.inexact.append(function)
+        if setting.inverts and function is f.DIVIDE and b.value.numel() < result.value.numel():
+            result = elementwise.by_reciprocal(result, b, setting.storage)
+        if function in (f.ADD, f.SUBTRACT) and (a.terms or b.terms):
+            start, terms = (b, a.terms) if a.terms else (a, b.terms)
+            result = result.plus(Error(rounding(start.value, setting.working) * math.sqrt(terms)))
+        if not setting.rounds:
+            return result
+        size = elementwise.added(function, operands, result.value, setting.working)
+        if shifts:  # (x − m)·s is often computed as x·s − m·s
+            size = torch.hypot(size, rounding(a.value, setting.working) * math.sqrt(2))
+        if not size.any():
+            return result
+        # A factor that serves many elements may first be inverted, or merged with another.
+        scales = function in (f.MULTIPLY, f.DIVIDE) and a.value.numel() != b.value.numel()
+        if scales or function not in elementwise.ARITHMETIC:
+            return result.plus(Error.systematic(size.copysign(result.value)))
+        if setting.composite:  # a kernel's recurrences may hand a rounding on to every element
+            return result.plus(Error.systematic(size.copysign(result.value), 1 / 2))
+        return result.plus(Error(size))
+
+    def move(self, mover: Mover, *operands: Noisy) -> Noisy:
+        result = each(mover, *operands)
+        result = replace(
+            result,
+            grid=elementwise.widest_grid(operands),
+            pivot=any(x.pivot for x in operands),
+            terms=max(x.terms for x in operands),
+        )
+        if not any(x.error for x in operands):
+            return result
+        if len(operands) == 1 and _repeats(result.value) > _repeats(operands[0].value):
+            operands = (operands[0].broadcast(),)
+
+        def moved(name: str) -> Tensor:
+            parts = [getattr(x.error, name) for x in operands]
+            if all(part is NONE for part in parts):
+                return NONE
+            # A mover may depend on strides, so each part is laid out like its values.
+            return mover(*(_like(p, x.value) for p, x in zip(parts, operands, strict=True)))
+
+        return replace(result, error=Error(moved("deviation"), moved("shared"), moved("common")))
+
+    def rows(self, function: RowFunction, x: Noisy) -> Noisy:
+        setting = self.setting
+        if function in (f.MAX, f.SORT):
+            return _order_statistic(function, x)
+        setting.longest_sum = max(setting.longest_sum, x.value.shape[-1])
+        if function in (f.SUM, f.CUMSUM):
+            return sums.summed(x, setting.working, running=function is f.CUMSUM)
+        return probes.backward_stable(function, x, setting.working)
+
+    def matmul(self, a: Noisy, b: Noisy) -> Noisy:
+        self.setting.longest_sum = max(self.setting.longest_sum, a.value.shape[-1])
+        return sums.product(a, b, self.setting.working)
+
+    def compare(self, relation: Relation, a: Noisy, b: Noisy) -> Decision:
+        if relation == "ordered":
+            return Decision(~(a.value.isnan() | b.value.isnan()))
+        decided = _RELATIONS[relation](a.value, b.value)
+        if not (self.setting.flips and (a.error or b.error)):
+            return Decision(decided)
+        gap, reach = (a.value - b.value).abs(), REACH * torch.hypot(a.deviation, b.deviation)
+        copies = (gap == 0) & (a.twin == b.twin) & (a.deviation == b.deviation)
+        unsure = (gap <= reach) & gap.isfinite() & ~copies
+        return Decision(decided, unsure if unsure.any() else None)
+
+    def resolve(self, x: Noisy) -> Decision:
+        unsure = x.deviation > 0
+        return Decision(x.value, unsure if self.setting.flips and unsure.any() else None)
+
+
+def _repeats(x: Tensor) -> int:
+    return math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if not stride)
+
+
+def _like(part: Tensor, value: Tensor) -> Tensor:
+    return part if part.shape == value.shape else part.expand(value.shape).contiguous()
+
+
+def _order_statistic(function: RowFunction, x: Noisy) -> Noisy:
+    result = replace(each(function.float64, x), grid=x.grid, pivot=function is f.MAX)
+    if not x.error:
+        return result
+    deviation = x.deviation
+    if function is f.MAX:  # a factor of 4 is exact, so a clear maximum keeps its own deviation
+        lead = (x.value - result.value + 4 * deviation).nan_to_num(0, math.inf, -math.inf)
+        own, order = lead.max(-1, keepdim=True)
+        own = own / 4
+    else:
+        order = x.value.argsort(dim=-1, stable=True)
+        shifts = (function.float64(x.value + side * deviation) - result.value for side in (-4, 4))
+        rivals = torch.fmax(*(shift.abs() for shift in shifts)).nan_to_num(0, math.inf) / 4
+        own = deviation.gather(-1, order)
+        own = own.where(rivals <= 1.01 * own, rivals)
+    signed = x.error.map(lambda part: part.expand(x.value.shape).gather(-1, order))
+    return replace(result, error=replace(signed, deviation=own))
+
+
+def components(x: Value) -> list[Noisy]:
+    return [x.real.data, x.imag.data] if isinstance(x, Complex) else [x.real.data]
+
+
+class BudgetMath(Math):
+    """Where the oracle has to give up on a doubt, the budget keeps the truth and widens."""
+
+    arithmetic: Budgets
+
+    def __init__(self, casts: str) -> None:
+        super().__init__(Budgets(), casts)
+        #: The values of the last cast to integers, which say how far its doubts can go.
+        self.truncated: Value | None = None
+
+    def assemble(self, parts: Sequence[Noisy]) -> Value:
+        reals = [Real(self, part) for part in parts]
+        return Complex(*reals) if len(reals) == 2 else reals[0]
+
+    def where(self, condition: Discrete | Tensor, a: Operand, b: Operand) -> Value:
+        if isinstance(condition, Tensor):
+            return super().where(condition, a, b)
+        chosen = super().where(condition.tensor, a, b)
+        if condition.unsure is None:
+            return chosen
+        others = components(super().where(condition.tensor, b, a))
+
+        def widened(x: Noisy, other: Noisy) -> Noisy:
+            error = elementwise.flip(other.value - x.value, other.deviation)
+            unsure = condition.doubt & x.value.isfinite()
+            return x.plus(error.map(lambda part: part.where(unsure, 0)))
+
+        return self.assemble(list(map(widened, components(chosen), others)))
+
+    def forget(self, x: Value, mask: Tensor | None, *_: Any, **__: Any) -> Value:
+        if mask is None:
+            return x
+        error = Error(torch.where(mask, math.inf, NONE))
+        return self.assemble([part.plus(error) for part in components(x)])
+
+    def integer(self, x: Value, dtype: torch.dtype = torch.int64) -> Discrete:
+        self.truncated = None if dtype == torch.bool else self.trunc(x.real)
+        return super().integer(x, dtype)
+
+    def apply(self, function: Function, *operands: Operand) -> Value:
+        return self._intermediate(super().apply(function, *operands))
+
+    def mean(self, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+        def of_rows(rows: Value) -> Value:
+            means = components(self.sum(rows, -1, True) / rows.shape[-1])
+            working = self.arithmetic.setting.working
+            drifts = (sums.drift_of_shares(part.value, working) for part in components(rows))
+            return self.assemble(list(map(Noisy.plus, means, drifts)))
+
+        return self.reduce(of_rows, x, dim, keepdim, math.nan)
+
+    def matmul(self, a: Operand, b: Operand) -> Value:
+        product = super().matmul(a, b)
+        return self.stored(product) if self.depth else product
+
+    def _intermediate(self, x: Value) -> Value:
+        """A composite may keep any tensor as large as its operands in their half format."""
+        setting = self.arithmetic.setting
+        if setting.composite and setting.storage.bits < 32 and x.shape.numel() >= setting.full_size:
+            return self.stored(x)
+        return x
+
+
+def step_format(dtype: torch.dtype) -> Format:
+    """A step on integers alone has no format; whatever it makes of them is exact."""
+    return format_of(dtype) if dtype.is_floating_point or dtype.is_complex else GRIDS[torch.float64]

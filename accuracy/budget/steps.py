@@ -1,0 +1,258 @@
+"""What a sound kernel may do in one step of a program, beyond what its rule spells out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy.backends.quantization import Quantization
+from accuracy.budget import fallbacks
+from accuracy.budget.arithmetic import BudgetMath, Setting, components, step_format
+from accuracy.budget.elementwise import ELEMENTARY, NUDGE, is_special
+from accuracy.budget.noisy import (
+    UNIFORM,
+    Error,
+    Noisy,
+    finite,
+    rounding,
+    stored,
+    with_twin,
+)
+from accuracy.budget.probes import root_mean_square
+from accuracy.floats import format_of
+from accuracy.oracle.enclosures.arithmetic import NoValue
+from accuracy.oracle.evaluation.evaluate import run_step
+from accuracy.oracle.program import Program, Ref, Step, collect, substitute
+from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules.values import Discrete, Value
+
+Operands = Mapping[Ref, Any]
+#: Sees each step with its operands, its results and the length of its longest sum.
+Watcher = Callable[[Step, Operands, list[Any], int], None]
+
+
+class Steps:
+    """Stands in for `run_step` while a budget is evaluated."""
+
+    def __init__(
+        self,
+        program: Program,
+        math: BudgetMath,
+        quantization: Quantization | None,
+        watcher: Watcher | None = None,
+    ) -> None:
+        self.program, self.math = program, math
+        self.quantization, self.watcher = quantization, watcher
+        #: Integers in doubt as real values, whose errors say how far the doubt can go.
+        self.shadows: dict[Ref, Value] = {}
+
+    def __call__(self, _: Any, step: Step, args: Any, kwargs: Any) -> list[Any]:
+        given = zip(step.operands, collect((args, kwargs), Value | Discrete), strict=True)
+        operands = {ref: self._operand(step, ref, x) for ref, x in given}
+        self.math.truncated = None
+        try:
+            results = self._results(step, operands)
+        except NoValue as error:
+            results = self._fallback(step, operands, error)
+        if step.name == "aten.convolution" and isinstance(results[0], Value):
+            signal, weight = (self.math.approximate(operands[ref]) for ref in step.operands[:2])
+            results = [self._each_part(results[0], lambda x: _transformed(x, step, signal, weight))]
+        longest_sum = self.math.arithmetic.setting.longest_sum
+        self._follow_doubts(step, operands, results)
+        results = [self._output(step, ref, x) for ref, x in zip(step.outputs, results, strict=True)]
+        if self.watcher:
+            self.watcher(step, operands, results, longest_sum)
+        return results
+
+    def _run(self, step: Step, operands: Operands, **options: Any) -> list[Any]:
+        self._prepare(step, **options)
+        return run_step(self.math, step, *_arguments(step, operands))
+
+    def _prepare(self, step: Step, **options: Any) -> None:
+        scalars = collect((step.args, step.kwargs), float | complex)
+        defaults: dict[str, Any] = {
+            "composite": not step.pointwise,
+            "inverts": step.name in ("aten.div", "aten.true_divide"),
+            "scalars": frozenset(abs(part) for x in scalars for part in (x.real, x.imag)),
+            "full_size": max((ref.shape.numel() for ref in step.operands), default=0),
+        }
+        self.math.arithmetic.setting = Setting(step_format(step.dtype), **defaults | options)
+
+    def _each_part(self, x: Any, change: Callable[[Noisy], Noisy]) -> Any:
+        if not isinstance(x, Value):
+            return x
+        return self.math.assemble([change(part) for part in components(x)])
+
+    def _operand(self, step: Step, ref: Ref, x: Any) -> Any:
+        if (common := _compared_in(step)) and ref.dtype != common:
+            x = self._each_part(self.math.lift(x), lambda part: stored(part, format_of(common)))
+        if not isinstance(x, Value):
+            return x
+        if ref in self.program.leaves:
+            x = self._each_part(x, self._quantized)
+        if not step.outputs[0].is_discrete and _bits(ref.dtype) > _bits(step.dtype):
+            x = self._each_part(x, lambda part: stored(part, format_of(step.dtype)))
+        return x
+
+    def _output(self, step: Step, ref: Ref, x: Any) -> Any:
+        if not isinstance(x, Value):
+            return x
+        fmt = format_of(ref.dtype)
+        x = self._each_part(x, lambda part: stored(part, fmt))
+        if step.moves and len(step.operands) == 1:
+            return x
+        return self._each_part(x, self._quantized)
+
+    def _quantized(self, x: Noisy) -> Noisy:
+        grid = self.quantization.grid_of(x.value) if self.quantization else None
+        if grid is None:
+            return x
+        size = (grid.scale * UNIFORM).minimum(finite(x.value).abs() + x.deviation)
+        return with_twin(x.plus(Error(size)), grid.round(x.twin), None)
+
+    def _results(self, step: Step, operands: Operands) -> list[Any]:
+        if not step.outputs[0].is_discrete:
+            operands = self._with_shadows(step, operands)
+        if not step.pointwise:
+            return self._run(step, operands)
+        # The inner roundings of an elementwise formula are its own affair: they flip no decision,
+        # and earn no more than a stable formula's would.
+        results = self._run(step, operands, rounds=False)
+        inexact, truncated = self.math.arithmetic.setting.inexact, self.math.truncated
+        if not inexact or not all(isinstance(x, Value) for x in results):
+            return results
+        plain = {ref: self._each_part(x, _exact) for ref, x in operands.items()}
+        exact = fallbacks.without_doubts(plain)
+        own = [components(x) for x in self._run(step, exact, **_ALONE)]
+        if len(inexact) > 1 and not any(map(is_special, inexact)):
+            own = self._stabilised(step, exact, own)
+        self.math.truncated = truncated
+        results = [
+            self.math.assemble([a.plus(b.error) for a, b in zip(components(x), parts, strict=True)])
+            for x, parts in zip(results, own, strict=True)
+        ]
+        return fallbacks.beyond_range(self.math, step, operands, results)
+
+    def _stabilised(self, step: Step, exact: Operands, own: list[list[Noisy]]) -> list[list[Noisy]]:
+        """At least a function's few ULP, and at most what rounding its operands would add."""
+        working = self.math.arithmetic.setting.working
+        floors = [[rounding(x.value, working) * ELEMENTARY for x in parts] for parts in own]
+        pairs = [pair for row in zip(own, floors, strict=True) for pair in zip(*row, strict=True)]
+        # The components of a complex function come from one modulus and one angle.
+        limits = [2 * torch.stack(row).amax(0) * len(row) for row in floors for _ in row]
+        if any((x.deviation > limit).any() for (x, _), limit in zip(pairs, limits, strict=True)):
+            unit = ELEMENTARY * working.epsilon * UNIFORM / NUDGE
+            for nudged in self._nudged(exact):
+                results = self._run(step, nudged, **_ALONE, rounds=False)
+                moved = [part.value for x in results for part in components(x)]
+                changes = (finite(new - x.value) for new, (x, _) in zip(moved, pairs, strict=True))
+                limits = [a.hypot(b * unit) for a, b in zip(limits, changes, strict=True)]
+        remaining = iter(zip(pairs, limits, strict=True))
+
+        def clamped() -> Noisy:
+            (x, floor), limit = next(remaining)
+            size = x.deviation.minimum(limit).maximum(floor)
+            return replace(x, error=Error.systematic(size.copysign(x.value)))
+
+        return [[clamped() for _ in parts] for parts in own]
+
+    def _nudged(self, operands: Operands) -> list[Operands]:
+        """The operands with one real component at a time a little smaller."""
+        variants: list[Operands] = []
+        for ref, x in operands.items():
+            parts = components(x) if isinstance(x, Value) else []
+            for place, part in enumerate(parts):
+                moved = [
+                    *parts[:place],
+                    Noisy.exact(part.value * (1 - NUDGE)),
+                    *parts[place + 1 :],
+                ]
+                variants.append({**operands, ref: self.math.assemble(moved)})
+        return variants
+
+    def _fallback(self, step: Step, operands: Operands, error: NoValue) -> list[Any]:
+        self.math.step, self.math.depth = step, 0
+        if str(error):
+            self._prepare(step)
+            return fallbacks.by_running(self.math, step, operands)
+
+        def run(decided: Operands) -> list[Any]:
+            return self._run(step, decided, flips=False)
+
+        return fallbacks.despite_doubts(self.math, step, operands, run)
+
+    def _with_shadows(self, step: Step, operands: Operands) -> Operands:
+        if not (step.pointwise or len(operands) == 1):
+            return operands
+        return {ref: self.shadows.get(ref, x) for ref, x in operands.items()}
+
+    def _follow_doubts(self, step: Step, operands: Operands, results: list[Any]) -> None:
+        ref, result, rule = step.outputs[0], results[0], find_rule(step.op)
+        if len(results) > 1 or not isinstance(result, Discrete) or ref.dtype == torch.bool:
+            return
+        if result.unsure is None or not result.unsure.any():
+            return
+        shadow: Any = self.math.truncated
+        if rule and all(x.is_discrete for x in step.operands):
+            self._prepare(step, rounds=False)
+            try:
+                shadow = rule.run(
+                    self.math, step.op, *_arguments(step, self._with_shadows(step, operands))
+                )
+            except (NoValue, RuntimeError, TypeError, ValueError, AttributeError):
+                return  # the rule is written for real operands, and the doubt stays unbounded
+        if isinstance(shadow, Value) and _same(shadow.real.data.value, result.tensor):
+            self.shadows[ref] = shadow
+
+
+_ALONE: dict[str, Any] = {"flips": False, "stores": False, "inverts": False, "scalars": frozenset()}
+
+
+def _compared_in(step: Step) -> torch.dtype | None:
+    """The float dtype to which a comparison rounds an integer, or a wider scalar tensor."""
+    dtypes = {ref.dtype for ref in step.operands}
+    if not step.pointwise or step.outputs[0].dtype != torch.bool or len(dtypes) != 2:
+        return None
+    if (
+        len(step.operands) != 2
+        or torch.bool in dtypes
+        or any(x.itemsize == 1 and x.is_floating_point for x in dtypes)
+    ):
+        return None
+    common = torch.result_type(
+        *(torch.empty(ref.shape[:1], dtype=ref.dtype, device="meta") for ref in step.operands)
+    )
+    return common if common.is_floating_point else None
+
+
+def _arguments(step: Step, operands: Operands) -> Any:
+    return substitute((step.args, step.kwargs), Ref, operands.__getitem__)
+
+
+def _exact(x: Noisy) -> Noisy:
+    return Noisy.exact(x.value, x.grid)
+
+
+def _bits(dtype: torch.dtype) -> int:
+    return format_of(dtype).bits
+
+
+def _same(values: Tensor, integers: Tensor) -> bool:
+    return values.shape == integers.shape and bool((values == integers).all())
+
+
+def _transformed(x: Noisy, step: Step, signal: Tensor, weight: Tensor) -> Noisy:
+    """Convolution by FFT or Winograd's method spreads its roundings over a whole channel."""
+    spatial = tuple(range(2, x.value.ndim))
+    if not spatial:
+        return x
+    size, transposed, groups = root_mean_square(x.value, spatial), step.args[6], step.args[8]
+    if not transposed and groups == 1 and weight.numel():  # even what the result does not show
+        filters = root_mean_square(weight, (1, *spatial)) * weight[0].numel() ** 0.5
+        size = size.maximum(root_mean_square(signal, (1, *spatial)) * filters.transpose(0, 1))
+    epsilon = Setting(step_format(step.dtype)).working.epsilon
+    return x.plus(Error.systematic((size * epsilon).copysign(x.value), 1 / 4))

@@ -1,0 +1,241 @@
+"""Nearly equal values are subtracted, which leaves their rounding errors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy.causes.case import Case
+from accuracy.causes.elements import Elements, noise_like, share
+from accuracy.causes.emulation import describe_step
+from accuracy.causes.narrow_accumulator import REDUCTIONS
+from accuracy.causes.tracing import ADDITIONS, ROUNDINGS, Trace, operator_of, run_wide
+from accuracy.floats import Format, format_of
+from accuracy.oracle.program import Ref, Step, substitute
+
+# A logarithm near 1 is a subtraction in disguise, and so is an arccosine.
+_AMPLIFIERS = ADDITIONS | {"log", "log2", "log10", "acos", "acosh"}
+_NEVER_CANCEL = ROUNDINGS | {"floor_divide", "sign", "histc", "linalg_vector_norm", "prod", "mul"}
+_VARIANCES = ("var", "std", "layer_norm", "group_norm", "batch_norm", "instance_norm")
+_MOST_STEPS = 400
+
+
+def _times(factor: float) -> str:
+    return f"about {float(f'{factor:.2g}'):,.7g} times"
+
+
+def in_the_formula(case: Case) -> str | None:
+    """For a result within its budget: the step of `fn` that makes the budget so wide."""
+    whole = case.whole
+    if case.subject is None or case.format is None or case.subject.budget.quantization:
+        return None
+    # Autocast's errors are those of its half format, whatever it returns.
+    working = format_of(case.subject.budget.working_dtype or case.format.dtype)
+    ulps = whole.error.abs() / whole.gap * min(1.0, case.format.epsilon / working.epsilon)
+    large = whole.bad & (ulps > (4 if min(working.bits, case.format.bits) <= 16 else 16))
+    # Any sum has a few results near zero, whose error in ULP says nothing of its formula.
+    lone = case.subject.program.is_elementwise and (ulps[large] > 64).any()
+    if not (lone or share(large) >= 0.25):
+        return None
+    mask = large.view(-1, 2).any(1) if case.is_complex else large
+    found = case.subject.budget.amplifier(case.place, mask.view(case.shape))
+    if found is None or not _can_cancel(found.step):
+        return None
+    subtracts = operator_of(found.step) in ADDITIONS | REDUCTIONS
+    action = "subtracts nearly equal values, which magnifies" if subtracts else "magnifies"
+    factor = _times(found.factor) if math.isfinite(found.factor) else "without bound"
+    return (
+        f"the formula is unstable: {describe_step(found.step)} {action} earlier roundings {factor}"
+    )
+
+
+def _can_cancel(step: Step) -> bool:
+    """A decision that flips, or a square that underflows, loses as much without subtracting."""
+    name = operator_of(step)
+    stepped = step.kwargs.get("rounding_mode") or name.startswith("fake_quantize")
+    return not (stepped or name in _NEVER_CANCEL)
+
+
+def in_a_step(case: Case) -> str | None:
+    """A step of the kernel at which one rounding of the operands makes the whole error."""
+    trace = case.trace
+    if case.format is None or trace is None or trace.wide is None:
+        return None
+    depths = trace.depths(ADDITIONS)
+    suspects = [s for s in trace.steps if operator_of(s) in _AMPLIFIERS and _rounded(trace, s)]
+    if len(trace.steps) > _MOST_STEPS:  # only the steps after its loops
+        suspects = sorted(suspects, key=depths.__getitem__)[-3:]
+    if case.format.bits <= 16 and case.census.sums:
+        # Any sum cancels in a few of its results, and those are the first to leave the budget.
+        trace = replace(trace, sample=replace(trace.sample, bad=trace.sample.finite))
+    reaches = {step: _reach(trace, step, before=True) for step in suspects[-16:]}
+    for step in sorted(reaches, key=reaches.__getitem__, reverse=True):
+        if reaches[step] < 0.2:
+            break
+        if reaches[step] > 4 * (after := _reach(trace, step, before=False)):
+            factor = f" {_times(reaches[step] / after)}" if after else ""
+            return (
+                f"{describe_step(step)} cancels most digits of its operands, which magnifies "
+                f"their rounding{factor}: enough to make this error"
+            )
+    return None
+
+
+def _rounded(trace: Trace, step: Step) -> list[Ref]:
+    """The operands that carry a rounding. A lone row statistic is `narrow_accumulator`'s."""
+    refs = [ref for ref in step.operands if ref in trace.makers and not ref.is_discrete]
+    if len(refs) == 1 and len(step.operands) == 2 and refs[0].dtype.itemsize == 2:
+        return [] if operator_of(trace.makers[refs[0]]) in REDUCTIONS else refs
+    return refs
+
+
+def _reach(trace: Trace, suspect: Step, *, before: bool) -> float:
+    """The effect of one rounding just before the step, or just after it."""
+    fmt, rounded = format_of(suspect.dtype), _rounded(trace, suspect)
+    gain = 64 if fmt.bits == 64 else 1  # float64 would lose a nudge of its own ULP
+
+    def nudge(x: Tensor, seed: int) -> Tensor:
+        wide = x if x.is_complex() else x.double()
+        return wide * (1 + gain * fmt.epsilon / 3 * noise_like(x, seed).sign() * (1 + seed / 4))
+
+    def run(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if step is not suspect:
+            return run_wide(step, args, kwargs)
+        if not before:
+            return nudge(run_wide(step, args, kwargs), 0)
+        refs = iter(enumerate(step.operands))
+
+        def operand(x: Tensor) -> Tensor:
+            seed, ref = next(refs)
+            return nudge(x, 2 * seed) if ref in rounded else x
+
+        return run_wide(step, *substitute((args, kwargs), Tensor, operand))
+
+    nudged = trace.replay(run)
+    return 0.0 if nudged is None else trace.sample.reach(nudged, trace.wide) / gain
+
+
+def in_raw_moments(case: Case) -> str | None:
+    """A variance whose error is that of E[x²] − E[x]² on data far from zero."""
+    sample, fmt = case.sample, case.format
+    step = next((s for s in case.steps if any(name in s.name for name in _VARIANCES)), None)
+    if fmt is None or step is None or not case.leaves or not case.may_be_rounding():
+        return None
+    data = case.leaves.get(step.operands[0], max(case.leaves.values(), key=Tensor.numel)).double()
+    rows = [data.flatten(), *([data] if data.ndim > 1 and data.shape[-1] > 1 else [])]
+    if data.numel() < 2:
+        return None
+    ratio = max(float((x.mean(-1).square() / x.var(-1)).nan_to_num(0.0).median()) for x in rows)
+    error = float(sample.relative[sample.finite].quantile(0.9)) if sample.finite.any() else 1.0
+    epsilons = {fmt.epsilon, min(fmt.epsilon, format_of(torch.float32).epsilon)}
+    if ratio < 16 or not any(
+        min(ratio * eps, 1) / 30 <= error <= 30 * ratio * eps for eps in epsilons
+    ):
+        return None
+    return (
+        f"the data's squared mean is {ratio:.2g} times its variance, and the errors are the size "
+        f"that E[x²] − E[x]² would make in {step.name}"
+    )
+
+
+def before_a_cutoff(case: Case) -> str | None:
+    """Small outputs lose their digits one by one on the way to zero, far above any underflow."""
+    if case.format is None or (cutoff := case.cutoff) is None or not cutoff.is_gradual:
+        return None
+    if cutoff.size < 64 * case.format.smallest_subnormal or not case.is_right(
+        case.on_ordinary_values
+    ):
+        return None
+    return (
+        f"it gives zero for true values under {cutoff.size:.2g} and has no correct digit just "
+        "above, yet is right for large ones, as a difference of nearly equal values is"
+    )
+
+
+def until_centred(case: Case) -> str | None:
+    """Noise on data far from zero, which goes away when the same data lies around zero."""
+    fmt = case.format
+    if fmt is None or not case.may_be_rounding() or not any(map(_is_offset, case.leaves.values())):
+        return None
+    centred = case.on_other_values(lambda x: x - x.mean() if _is_offset(x) else x)
+    if centred is None or not centred.finite.all() or case.is_systematic is not False:
+        return None
+    before, after = case.sample.usual_error, centred.usual_error
+    if after > fmt.epsilon * (1 if fmt.bits <= 16 else 32):
+        return None
+    if before < 30 * max(after, fmt.epsilon / 4):
+        return None
+    return (
+        f"the errors are noise of {before:.2g} of a typical value, and fall to {after:.2g} when "
+        "the inputs' large mean is taken away"
+    )
+
+
+def _is_offset(x: Tensor) -> bool:
+    return x.numel() >= 16 and bool(x.double().mean().abs() > 3 * x.double().std() > 0)
+
+
+def on_a_coarse_grid(case: Case) -> str | None:
+    """Small outputs that are all multiples of the ULP of a much larger number."""
+    sample, fmt = case.sample, case.format
+    if fmt is None:
+        return None
+    # A factor of x, as in x·(1 + erf), hides the grid until it is divided out.
+    for divisor in (torch.ones_like(sample.truth), *case.arguments[:1]):
+        usable = sample.bad & sample.finite & (divisor != 0)
+        if spacing := _spacing(sample[usable], divisor[usable], fmt):
+            what = "" if divisor.eq(1).all() else ", divided by the input,"
+            return (
+                f"the wrong outputs{what} are multiples of {spacing:.3g}, as a difference of "
+                f"{fmt.name} values near {spacing / fmt.epsilon:.3g} would be"
+            )
+    return None
+
+
+def _spacing(bad: Elements, divisor: Tensor, fmt: Format) -> float | None:
+    values, errors = bad.actual / divisor, (bad.error / divisor).abs()
+    if len(values.unique()) < 3:
+        return None
+    largest = float(errors.max())
+    for exponent in range(math.frexp(largest)[1] + 2, math.frexp(largest)[1] - 2, -1):
+        steps = values / 2.0**exponent
+        coarse = steps.abs() * fmt.epsilon < 1 / 16
+        on_grid = (steps - steps.round()).abs() <= 2 * fmt.epsilon * steps.abs()
+        normal = 2.0**exponent > 4 * fmt.smallest_subnormal
+        # A fixed-point format has such a grid too, but spoils the large values as well.
+        if (
+            normal
+            and share(coarse) >= 0.5
+            and on_grid[coarse].all()
+            and _is_near_one(exponent, fmt)
+        ):
+            return 2.0**exponent
+    return None
+
+
+def _is_near_one(exponent: int, fmt: Format) -> bool:
+    return 2.0**-4 <= 2.0**exponent / fmt.epsilon <= 2.0**4
+
+
+def by_its_size(case: Case) -> str | None:
+    """An elementary function with the absolute error of a value near 1, where it is far smaller."""
+    sample, fmt = case.sample, case.format
+    if fmt is None or not case.arguments or not case.census.functions:
+        return None
+    bad = sample.bad & sample.finite
+    if not bad.any() or not case.may_be_rounding():
+        return None
+    operand = torch.stack(case.arguments).abs().amax(0).clamp(min=1.0)
+    worst = float((sample.error.abs() / operand)[bad].max())
+    small = share(sample.truth[bad].abs() < operand[bad] / 4) == 1
+    for eps in {fmt.epsilon, min(fmt.epsilon, format_of(torch.float32).epsilon)}:
+        if small and eps / 32 <= worst <= 4 * eps:
+            return (
+                f"only small outputs are wrong, by up to {float(sample.error[bad].abs().max()):.2g}"
+                ", which is the rounding of a value near 1 that they could be the difference of"
+            )
+    return None

@@ -1,0 +1,140 @@
+"""The kernel computes something else: another constant, index, mask or formula."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.constants import least_squares, wrong_constant, wrong_factor
+from accuracy.causes.elements import counted, rms, share
+from accuracy.causes.emulation import EachPrimitive, describe_step, nearest
+
+
+def _is_beyond_rounding(case: Case) -> bool:
+    """A free parameter also fits a bias of an ULP or two, which rounding can make."""
+    if not case.may_be_rounding():
+        return True
+    if not case.may_be_formula():
+        return False
+    roundings = 4 + (case.census.longest_sum if case.format and case.format.bits > 16 else 0)
+    largest = float(case.sample.relative.max())
+    return case.format is None or largest > roundings * case.format.epsilon
+
+
+def in_a_constant(case: Case) -> Reproduction | None:
+    if case.subject is None or (misfit := wrong_constant(case)) is None:
+        return None
+    # A count that is off by one is no free parameter, and needs less evidence.
+    by_one = abs(misfit.found - misfit.value) == 1 and misfit.fit.bits >= 12
+    if not (
+        ((misfit.fit.certain or by_one) and misfit.fit.left < 0.03) or _is_beyond_rounding(case)
+    ):
+        return None
+    digits = next(d for d in range(4, 18) if f"{misfit.found:.{d}g}" != f"{misfit.value:.{d}g}")
+    return case.reproduction(
+        misfit.fit,
+        f"the result with {misfit.found:.{digits}g} in place of {misfit.value:.{digits}g} in "
+        f"{describe_step(misfit.step)}",
+    )
+
+
+def in_a_factor(case: Case) -> Reproduction | None:
+    if case.subject is None or len(case.sample.distinct) < 16 or not _is_beyond_rounding(case):
+        return None
+    if (misfit := wrong_factor(case)) is None:
+        return None
+    factor = f"{misfit.found:.{4 if abs(misfit.found - 1) > 0.01 else 12}g}"
+    text = f"the result with a factor of {factor} after {describe_step(misfit.step)}"
+    return case.reproduction(misfit.fit, text)
+
+
+def _as_ratio(factor: float, error: float) -> str:
+    """A remark on a factor that a count off by one would make."""
+    for power, form in ((1, "{}/{}"), (2, "√({}/{})")):
+        excess = abs(factor) ** power - 1
+        count = round(1 / excess if excess > 0 else -1 / excess - 1) if abs(excess) > 1e-5 else 0
+        pair = (count + 1, count) if excess > 0 else (count, count + 1)
+        if count > 1 and abs((pair[0] / pair[1]) ** (1 / power) - factor) <= error:
+            return f", which is {form.format(*pair)}"
+    return ""
+
+
+def _emulations(case: Case) -> Iterator[Candidate]:
+    sample = case.sample
+    if not sample.actual.any():  # any number of faults leave nothing but zeros
+        return
+    yield "the precise result negated", -sample.truth
+    for ref, leaf in list(case.leaves.items())[:8] if len(case.leaves) > 1 else ():
+        for value in (0.0, 1.0):
+            leaves = {ref: torch.full_like(leaf, value)}
+            text = f"the result with {case.name_of(ref)} taken as {value:g}"
+            yield text, case.emulate(leaves=leaves)
+    if case.is_complex:
+        conjugate = case.whole.truth.view(-1, 2) * torch.tensor([1.0, -1.0])
+        yield "the conjugate of the precise result", conjugate.flatten()[case.picked]
+    else:
+        truth = case.whole.truth.view(case.shape)
+        for dim in (dim for dim in range(truth.ndim) if truth.shape[dim] >= 8):
+            for shift in (1, -1):
+                text = f"the precise result shifted by {shift} along dimension {dim}"
+                yield text, truth.roll(shift, dim).flatten()[case.picked]
+    # A sum that stalls gives one value for many true ones, which no factor does.
+    if len(sample.distinct) >= 4 and len(sample.actual.unique()) >= 3:
+        factor = 1 + least_squares(sample, sample.truth, sample.truth)
+        noise = 4 * case.format.epsilon / len(sample) ** 0.5 if case.format else 0.0
+        digits = 6 if abs(factor - 1) > 1e-4 else 12
+        if abs(factor) > 1e-3:
+            text = f"the precise result times {factor:.{digits}g}{_as_ratio(factor, noise)}"
+            yield text, sample.truth * factor
+        offset = least_squares(sample, sample.truth, torch.ones_like(sample.truth))
+        yield f"the precise result plus {offset:.6g}", sample.truth + offset
+
+
+def reproduced(case: Case) -> Reproduction | None:
+    # A sum that stalls also scales a result, roughly. Only a program can rule that out.
+    most_left = 1.0 if case.subject or _is_subtle(case) else 1e-3
+    return case.best(_emulations(case), lambda: _is_beyond_rounding(case), most_left)
+
+
+def _is_subtle(case: Case) -> bool:
+    return rms(case.sample.size) < 15
+
+
+def by_its_steps(case: Case) -> str | None:
+    """The kernel's own formula is wrong in exact arithmetic too."""
+    if case.may_be_rounding():
+        return None
+    return f"{_extent(case)}, and stays so when the kernel's steps are run in float64"
+
+
+def by_its_size(case: Case) -> str | None:
+    """Errors that no rounding could make, or that do not behave like rounding."""
+    sample = case.sample
+    if case.subject is None or not case.may_be_formula() or case.subject.rerun is None:
+        return None
+    if case.format is None:
+        return f"{_extent(case)}, in a result of integers" if not case.leaves else None
+    rounded = case.emulate(EachPrimitive(nearest(case.format)))
+    if rounded is None or sample.reach(rounded) > 0.1 or share(sample.finite[sample.bad]) < 0.5:
+        return None
+    # A small error may be an approximation's, where there is a function to approximate.
+    functions = case.census.functions
+    least = 0.15 if functions - {"sqrt"} else 0.02 if functions else 0.0
+    if sample.relative.max() > least and case.is_systematic and not _needs_large_values(case):
+        return f"{_extent(case)}, and nearby inputs give the same error, unlike rounding"
+    return None
+
+
+def _needs_large_values(case: Case) -> bool:
+    """An exponential that leaves its range is as repeatable as a wrong formula."""
+    return "exp" in case.census.functions and case.is_right_on_smaller_values
+
+
+def _extent(case: Case) -> str:
+    whole = case.whole
+    outputs = counted(int(whole.bad.sum()), len(whole))
+    if case.format is None or not 0 < whole.relative.max() < 1e300:
+        return f"it is wrong in {outputs}"
+    return f"it is off in {outputs}, by up to {float(whole.relative.max()):.2g} of a typical value"

@@ -1,0 +1,177 @@
+"""A running sum or a row statistic is kept in too narrow a format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.elements import same
+from accuracy.causes.emulation import (
+    TF32,
+    Change,
+    EachStep,
+    RunningSum,
+    describe_step,
+    narrower_formats,
+    nearest,
+)
+from accuracy.causes.tracing import ADDITIONS, operator_of
+from accuracy.floats import Format, dtype_name, format_of
+
+REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "cumsum", "logsumexp", "linalg_vector_norm"}
+
+_SHORTEST = 8
+# Emulated sums take their additions one at a time, in Python.
+_MOST_ADDITIONS = 2**17
+
+
+def _formats(case: Case) -> list[Format]:
+    """The formats that are too narrow to accumulate this output in."""
+    if case.format is None or case.census.longest_sum < _SHORTEST:
+        return []
+    if case.format.bits <= 16:
+        return [case.format] if case.format.bits == 16 else []
+    if not case.sample.finite[case.sample.bad].any():
+        return []  # a sum that overflows does so in a narrower format too
+    return [fmt for fmt in narrower_formats(case.format) if fmt != TF32]
+
+
+def _cast(fmt: Format) -> Change:
+    # Quicker than `nearest`, and a kernel's own additions round by way of float32 too.
+    return lambda x: x.to(fmt.dtype).double()
+
+
+def _affordable(case: Case, block: int) -> bool:
+    census = case.census
+    additions = sum(length for length, _ in census.sums) // block
+    return additions <= _MOST_ADDITIONS and census.work // block <= 30_000_000
+
+
+def _emulations(case: Case) -> Iterator[Candidate]:
+    sums, longest = case.census.sums, case.census.longest_sum
+    for fmt in _formats(case):
+        if float(case.sample.relative.max()) < fmt.epsilon / 64 and not case.sample.mismatch.any():
+            continue
+        cast, kept = _cast(fmt), f"kept in {fmt.name}"
+        if _affordable(case, 1):
+            plain = case.emulate(RunningSum(cast))
+            yield f"the result with left-to-right sums {kept}", plain
+            if plain is not None and case.sample.reach(plain) < 0.1:
+                continue  # no order of addition does much worse than that one
+            if longest <= 8192:
+                fused = case.emulate(RunningSum(cast, terms=False))
+                yield f"the result with left-to-right sums {kept}", fused
+                for place, (length, step) in enumerate(sums if 1 < len(sums) <= 3 else ()):
+                    text = f"the result with a sum of {length:,} terms in {step.name} {kept}"
+                    yield text, case.emulate(RunningSum(cast, only=place))
+        for block in (2**k for k in range(2, 11)):
+            if 4 * block <= longest and _affordable(case, block):
+                text = f"the result with sums {kept} between blocks of {block} terms"
+                yield text, case.emulate(RunningSum(cast, block))
+
+
+def reproduced(case: Case) -> Reproduction | None:
+    def plausible() -> bool:
+        if case.trace is not None:
+            return bool(in_a_loop(case))
+        # An error of a single narrow rounding needs no running sum to explain it.
+        widest, largest = _formats(case)[0], float(case.sample.relative.max())
+        return widest == case.format or largest > 2 * widest.epsilon
+
+    return case.best(_emulations(case), plausible)
+
+
+def in_a_loop(case: Case) -> str | None:
+    """The kernel's own chain of additions, or of multiplications where `fn` takes a product."""
+    if case.format is None or case.is_elementwise:
+        return None
+    trace = case.trace
+    if trace is None or not trace.formula_is_right:
+        return None
+    chained = ADDITIONS | ({"mul"} if any("prod" in step.name for step in case.steps) else set())
+    depths, enough = trace.depths(chained), max(24, case.format.precision)
+    narrow = [
+        step
+        for step in trace.steps
+        if not step.outputs[0].is_discrete and format_of(step.outputs[0].dtype).precision < enough
+    ]
+    # A running sum is rounded again and again by one line of code; other steps run once.
+    links = [s for s in narrow if depths[s] > 1 and operator_of(s) in {*chained, "_to_copy"}]
+    levels: dict[str, set[int]] = {}
+    for step in links:
+        levels.setdefault(step.source, set()).add(depths[step])
+    links = [step for step in links if len(levels[step.source]) >= 3]
+    if not links:
+        return None
+    reach = trace.reach_of(links)
+    others = {s for s in narrow if not s.moves or operator_of(s) == "_to_copy"} - set(links)
+    if reach < 0.2 or reach < 0.7 * trace.reach_of(others):
+        return None
+    step = next((s for s in links if operator_of(s) in chained), links[0])
+    return (
+        f"{describe_step(step)} rounds a running total to {dtype_name(step.outputs[0].dtype)} "
+        f"{len(levels[step.source]):,} times over, and the error goes away in float64"
+    )
+
+
+def in_a_statistic(case: Case) -> str | None:
+    """A sum that the kernel rounds to a half format and then goes on to use."""
+    if case.format is None or case.format.bits > 16 or case.is_elementwise:
+        return None
+    trace = case.trace
+    if trace is None or not trace.formula_is_right:
+        return None
+    partial = REDUCTIONS | {"mm", "bmm", "mv", "dot"}
+    last = trace.makers.get(trace.program.outputs[case.place])
+    summed = last is not None and operator_of(last) in {*REDUCTIONS, *ADDITIONS}
+    steps = [
+        step
+        for step in trace.steps
+        if (maker := trace.makers.get(step.outputs[0])) not in (None, last)
+        and operator_of(maker) in (partial if summed else REDUCTIONS)
+        and step.outputs[0].dtype in (torch.float16, torch.bfloat16)
+    ]
+    if not steps or trace.reach_of(steps) < 0.4:
+        return None
+    step = trace.makers[trace.worst_of(steps).outputs[0]]
+    return (
+        f"the result of {describe_step(step)} is rounded to {case.format.name} before it is "
+        "used, and the error goes away in float64"
+    )
+
+
+def _is_scattered(case: Case) -> bool:
+    """For an output that cannot be probed: small errors, even over a plain sum's results."""
+    sample = case.sample
+    typical = float(sample.error.abs().median())
+    even = len(sample) >= 16 and float(sample.error.abs().max()) < 12 * typical
+    return even and not case.census.functions and float(sample.relative.median()) < 0.1
+
+
+def by_its_size(case: Case) -> str | None:
+    """Errors beyond what rounding the terms would make, and within those of a narrow sum."""
+    sample = case.sample
+    if case.format is None or not _formats(case) or not _affordable(case, 1):
+        return None
+    if not case.may_be_rounding():
+        return None
+    if case.trace is not None and case.trace.formula_is_right and case.format.bits > 16:
+        return None  # its narrow steps are in plain sight
+    if not (_is_scattered(case) if case.is_systematic is None else not case.is_systematic):
+        return None
+    for fmt in _formats(case):
+        # Noise that cannot be made again must bear the format's mark as well.
+        if case.is_systematic is None and not same(_cast(fmt)(sample.actual), sample.actual).all():
+            continue
+        running = case.emulate(RunningSum(_cast(fmt)))
+        once = case.emulate(EachStep(nearest(fmt)), case.changed(nearest(fmt)))
+        if running is None or once is None or not 0.3 <= sample.reach(running) <= 50:
+            continue
+        if fmt == case.format or sample.reach(once) < 0.4:
+            return (
+                "the errors behave like rounding noise, and are the size that sums of "
+                f"{case.census.longest_sum:,} terms make when they are kept in {fmt.name}"
+            )
+    return None

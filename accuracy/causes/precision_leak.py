@@ -1,0 +1,236 @@
+"""Part of the work is done in a narrower format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.constants import least_squares, wrong_constant
+from accuracy.causes.elements import counted, same, share
+from accuracy.causes.emulation import (
+    Change,
+    EachStep,
+    Emulator,
+    describe_step,
+    directed,
+    narrower_formats,
+    nearest,
+)
+from accuracy.floats import Format, dtype_name, format_of
+from accuracy.oracle.program import Step
+
+
+class _Factors(Emulator):
+    """Rounds the operands of matrix products, as tensor cores do."""
+
+    def __init__(self, change: Change) -> None:
+        super().__init__()
+        self.change = change
+
+    def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
+        return self.change(a) @ self.change(b)
+
+
+class _Constants(Emulator):
+    def __init__(self, fmt: Format) -> None:
+        super().__init__()
+        self.round = nearest(fmt)
+
+    def constant(self, place: int, value: float) -> float:
+        if value % 1 == 0:  # a count, which a kernel keeps as an integer
+            return value
+        return float(self.round(torch.tensor(value, dtype=torch.float64)))
+
+
+def _formats(case: Case) -> list[Format]:
+    if case.format is None:
+        return [format_of(torch.float32), format_of(torch.float16), format_of(torch.bfloat16)]
+    # Rounding to a format cannot make errors far smaller than its ULP everywhere.
+    largest = float((case.sample.error / case.sample.truth).abs().nan_to_num(0.0).max())
+    formats = narrower_formats(case.format)
+    # Rounding a mask of −10⁴ to float8 makes NaNs, and what is left of a result then fits anything.
+    peak = case.census.peak[0] if case.subject else 0.0
+    formats = [f for f in formats if f.has_infinity or peak <= f.largest]
+    # Zeros and infinities alone show a format's range, and nothing of its precision.
+    actual = case.sample.actual[case.sample.bad]
+    if share(actual.isfinite() & (actual != 0)) < 0.1:
+        overflows = case.census.peak[0] > case.format.largest
+        in_range = not overflows and (case.subject is None or case.can_emulate)
+        return [f for f in formats if f.bits == 32 and in_range]
+    # A difference of float32 values near 1 has the spacing of float16's smallest ones.
+    top = float(case.sample.truth.abs().nan_to_num(0.0).max())
+    formats = [f for f in formats if f.bits > 16 or top > 4 * f.smallest_normal]
+    return [f for f in formats if largest > f.epsilon / 4096 or case.sample.mismatch.any()]
+
+
+def _emulations(case: Case) -> Iterator[Candidate]:
+    formats = _formats(case)
+    for fmt in formats:
+        yield f"the precise result rounded to {fmt.name}", nearest(fmt)(case.sample.truth)
+    for fmt in formats:
+        yield f"the precise result truncated to {fmt.name}", directed(fmt)(case.sample.truth)
+    for fmt in formats if case.subject else ():
+        for verb, change in (("rounded", nearest(fmt)), ("truncated", directed(fmt))):
+            to, leaves = f"{verb} to {fmt.name}", case.changed(change)
+            if case.census.sums:
+                text = f"the result with the operands of matrix products {to}"
+                yield text, case.emulate(_Factors(change))
+            yield f"the result for inputs {to}", (emulated := case.emulate(leaves=leaves))
+            if emulated is not None:
+                yield f"the result with inputs and output {to}", change(emulated)
+            if len(case.steps) > 1 and verb == "rounded":
+                yield f"the result with every step {to}", case.emulate(EachStep(change), leaves)
+    for fmt in formats if case.subject else ():
+        for ref, leaf in list(case.leaves.items())[:4] if len(case.leaves) > 1 else ():
+            text = f"the result with {case.name_of(ref)} rounded to {fmt.name}"
+            yield text, case.emulate(leaves={ref: nearest(fmt)(leaf)})
+        for step in [step for step in case.steps[:-1] if not step.moves][:8]:
+            text = f"the result with {describe_step(step)} rounded to {fmt.name}"
+            yield text, case.emulate(EachStep(nearest(fmt), step))
+
+
+def reproduced(case: Case) -> Reproduction | None:
+    # A kernel that only loses its small values is also near to a rounded result.
+    lost = share((case.sample.actual == 0)[case.sample.bad]) > 0.3
+    most_left = 0.01 if lost or case.subject is None else 1.0
+    found = case.best(_emulations(case), case.may_be_rounding, most_left)
+    # Zeros, and a few values at a jump of the function, match by luck.
+    doubtful = lost or len(case.sample.distinct) < 16
+    return None if found and doubtful and case.is_right(case.on_ordinary_values) else found
+
+
+def in_constants(case: Case) -> Reproduction | None:
+    """A constant that was written, or stored, in a narrower format."""
+    if case.subject is None or case.format is None:
+        return _in_a_factor(case)
+    return case.best(
+        (f"the result with its constants rounded to {fmt.name}", case.emulate(_Constants(fmt)))
+        for fmt in _formats(case)
+        if fmt.bits > 8
+    ) or _in_a_derived_constant(case)
+
+
+def _in_a_factor(case: Case) -> Reproduction | None:
+    sample = case.sample
+    excess = least_squares(sample, sample.truth, sample.truth)
+    if case.format != format_of(torch.float64) or not 2**-32 < abs(excess) <= 2**-24:
+        return None
+    text = f"the precise result times {1 + excess:.12g}, as a constant in float32 would make it"
+    return case.best([(text, sample.truth * (1 + excess))]) if len(sample.distinct) >= 4 else None
+
+
+def _in_a_derived_constant(case: Case) -> Reproduction | None:
+    single = format_of(torch.float32)
+    if case.format != format_of(torch.float64) or case.sample.relative.max() > 64 * single.epsilon:
+        return None
+    misfit = wrong_constant(case)
+    if misfit is None or not single.epsilon / 512 < abs(misfit.found / misfit.value - 1) <= 2**-23:
+        return None
+    return case.reproduction(
+        misfit.fit,
+        f"the result with a constant of {describe_step(misfit.step)} off by a float32 rounding",
+    )
+
+
+def _is_narrow(step: Step, than: int) -> bool:
+    dtype = step.outputs[0].dtype
+    return not step.outputs[0].is_discrete and format_of(dtype).precision < than
+
+
+def in_a_step(case: Case) -> str | None:
+    """The kernel's own steps in a format narrower than the output's."""
+    return _rounding_in(case, case.format.precision if case.format else 54)
+
+
+def in_a_half_step(case: Case) -> str | None:
+    """Its steps in the output's own half format, where a sound kernel keeps float32."""
+    return _rounding_in(case, format_of(torch.float32).precision)
+
+
+def _rounding_in(case: Case, precision: int) -> str | None:
+    trace = case.trace
+    if trace is None or not trace.formula_is_right:
+        return None
+    steps = [step for step in trace.steps if _is_narrow(step, precision)]
+    if not steps or (trace.reach_of(steps) < 0.2 and _has_exact_narrow_steps(case)):
+        return None
+    step = trace.worst_of(steps)
+    return (
+        f"{describe_step(step)} works in {dtype_name(step.outputs[0].dtype)}, and the error "
+        "goes away when the kernel's steps are run in float64"
+    )
+
+
+def _has_exact_narrow_steps(case: Case) -> bool:
+    # In a float64 kernel, only the narrow steps can be what running in float64 repaired.
+    return case.format != format_of(torch.float64)
+
+
+def in_a_table(case: Case) -> str | None:
+    """A tensor that the kernel brought along in float32, such as `torch.tensor(0.1)`."""
+    trace, single = case.trace, format_of(torch.float32)
+    if trace is None or case.format != format_of(torch.float64):
+        return None
+    if not single.epsilon / 4096 < case.sample.relative.max() < 256 * single.epsilon:
+        return None
+    for ref, leaf in trace.program.leaves.items():
+        narrow = ref not in trace.program.inputs and ref.dtype == torch.float32
+        if narrow and not same(leaf.bfloat16().float(), leaf).all():
+            return (
+                f"the kernel holds a float32 constant of shape {tuple(ref.shape)}, and its errors "
+                "are the size of a float32 rounding"
+            )
+    return None
+
+
+def on_a_grid(case: Case) -> str | None:
+    """Every output is a value of a narrower format, though the true values are not."""
+    sample = case.sample
+    if case.format is None:
+        return None
+    for fmt in reversed(narrower_formats(case.format)):
+        round_ = nearest(fmt)
+        telling = sample.finite & (sample.actual != 0) & (round_(sample.rounded) != sample.rounded)
+        count = len(sample.actual[telling].unique())
+        unlikely = count * (case.format.precision - fmt.precision) >= 12
+        near = share(sample.relative[telling] <= 8 * fmt.epsilon) >= 0.9
+        coarse = share(sample.relative[telling] >= fmt.epsilon / 1024) >= 0.25
+        if unlikely and near and coarse and same(round_(sample.actual), sample.actual).all():
+            finer = format_of(torch.float16)
+            name = finer.name if fmt.name == "TF32" and _fits(sample.actual, finer) else fmt.name
+            verb = "is a" if len(case.whole) == 1 else "are"
+            return (
+                f"{counted(len(sample), len(sample))} {verb} {name} value{'s' * (verb == 'are')}, "
+                "with errors of the size that this format makes"
+            )
+    return None
+
+
+def _fits(values: Tensor, fmt: Format) -> bool:
+    return bool(same(nearest(fmt)(values), values).all())
+
+
+def by_its_size(case: Case) -> str | None:
+    """Errors that are noise, and as large as a narrower format would make them."""
+    sample = case.sample
+    if case.format is None or case.subject is None or not case.may_be_rounding():
+        return None
+    # Noise in an output that cannot be made again could have come from anywhere.
+    if share(sample.bad) < 0.3 or case.subject.rerun is None or case.is_systematic is not False:
+        return None
+    ordinary = case.on_ordinary_values
+    if ordinary is None or case.is_right(ordinary):
+        return None
+    if case.format.bits <= 16 and any("prod" in step.name for step in case.steps):
+        return None  # a running product in its own format makes as much noise
+    for fmt in narrower_formats(case.format):
+        if ordinary.usual_error < fmt.epsilon / 200:
+            break
+        emulated = case.emulate(EachStep(nearest(fmt)), case.changed(nearest(fmt)))
+        if emulated is not None and 0.25 <= sample.reach(emulated) <= 40:
+            name = "float16 or TF32" if fmt.precision == 11 and case.format.bits > 16 else fmt.name
+            return f"the errors behave like rounding noise, and are the size that {name} makes"
+    return None

@@ -1,0 +1,195 @@
+"""Looking inside a kernel that is written in torch.
+
+Its recorded steps are run again in float64. If the error is gone, its formula is right and its
+roundings are to blame; putting them back, a group at a time, shows which.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy.causes.elements import Elements, flat_real
+from accuracy.internals import tree_map_only
+from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
+from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.recorder import record, same_values
+from accuracy.verdict.matching import matched_outputs
+
+Runner = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
+
+#: A kernel of more torch calls than this is treated as a black box.
+MOST_CALLS = 20_000
+
+ADDITIONS = {"add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "baddbmm", "addmv", "lerp"}
+_ON_BITS = {"view", "frexp", "nextafter"}
+ROUNDINGS = {"round", "floor", "ceil", "trunc"}
+
+
+def operator_of(step: Step) -> str:
+    return step.name.rpartition(".")[2]
+
+
+class _TooLong(Exception):
+    pass
+
+
+class _Counting(torch.overrides.TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        if self.calls > MOST_CALLS:
+            raise _TooLong
+        return func(*args, **(kwargs or {}))
+
+
+def record_kernel(
+    kernel: Callable[..., Any], inputs: Sequence[Any], kwargs: Mapping[str, Any], like: Any
+) -> Program | None:
+    """A kernel's own program, with outputs as in `like`; None unless torch does all its work."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            args, named = copy_inputs((tuple(inputs), dict(kwargs)))
+            with isolated(kernel, is_kernel=True), _Counting():
+                kernel(*args, **named)
+            program = record(kernel, inputs, kwargs)
+            if _works_unseen(program, kernel, (inputs, kwargs)):
+                return None
+        returned = [id(tensor) for tensor in tensors_of(program.result)]
+        order = [returned.index(id(tensor)) for tensor in matched_outputs(program.result, like)]
+    except Exception:  # it is too long, or does not run under observation
+        return None
+    if any("uninitialised" not in reason for reason in program.undefined.values()):
+        return None
+    return replace(program, outputs=[program.outputs[place] for place in order])
+
+
+def _captured(program: Program) -> list[Tensor]:
+    others = {*program.inputs, *program.undefined}
+    return [x for ref, x in program.leaves.items() if ref not in others and not ref.is_discrete]
+
+
+def _works_unseen(program: Program, kernel: Callable[..., Any], arguments: Any) -> bool:
+    """Whether a tensor that passes for a constant follows the inputs, as another thread's would."""
+    if not (constants := _captured(program)):
+        return False
+    read = {ref for step in program.steps for ref in step.operands}
+    if read.isdisjoint(program.inputs):
+        return True
+    inputs, kwargs = tree_map_only(
+        Tensor, lambda x: x * 0.75 if x.is_floating_point() or x.is_complex() else x, arguments
+    )
+    others = _captured(record(kernel, inputs, kwargs))
+    return len(others) != len(constants) or not all(map(same_values, constants, others))
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One step in float64. One that works on a format's bits still sees that format."""
+    if operator_of(step) in ("view", "nextafter"):
+        dtypes = iter(ref.dtype for ref in step.operands)
+        args, kwargs = substitute((args, kwargs), Tensor, lambda x: x.to(next(dtypes)))
+    else:
+        args, kwargs = substitute((args, kwargs), Tensor, lambda x: x.to(_wide(x.dtype)))
+        args, kwargs = substitute((args, kwargs), torch.dtype, _wide)
+    return step.op(*args, **kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """The steps behind one output of a kernel, and a sample of that output."""
+
+    program: Program
+    place: int
+    picked: Tensor
+    sample: Elements
+    #: Whether `fn` itself rounds to whole numbers.
+    should_round: bool
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return needed_steps(self.program.steps, [self.program.outputs[self.place]])
+
+    def replay(self, run: Runner = run_wide) -> Tensor | None:
+        try:
+            return flat_real(self.program.replay(run=run)[self.place])[self.picked]
+        except (RuntimeError, ValueError, TypeError, IndexError):
+            return None
+
+    @cached_property
+    def wide(self) -> Tensor | None:
+        """The output with every step in float64."""
+        return self.replay()
+
+    @cached_property
+    def formula_is_right(self) -> bool:
+        if self.wide is None:
+            return False
+        sample = self.sample
+        left = sample.apart(sample.round(self.wide), sample.rounded)
+        return bool((left[sample.bad] <= sample.size[sample.bad] / 10).double().mean() >= 0.9)
+
+    @cached_property
+    def works_on_bits(self) -> bool:
+        """Whether it rounds by hand, which float64 does not undo."""
+        by_hand = _ON_BITS if self.should_round else _ON_BITS | ROUNDINGS
+        return any(operator_of(step) in by_hand for step in self.steps)
+
+    @cached_property
+    def formula_is_wrong(self) -> bool:
+        if self.wide is None or self.works_on_bits or self.formula_is_right:
+            return False
+        return self.sample.reach(self.wide) > 0.5
+
+    def reach_of(self, steps: Collection[Step]) -> float:
+        """The error that the roundings of these steps make, as a multiple of the actual one."""
+        chosen = set(steps)
+
+        def run(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            result = run_wide(step, args, kwargs)
+            if step in chosen and isinstance(result, Tensor):
+                return result.to(step.outputs[0].dtype)
+            return result
+
+        rounded = self.replay(run) if chosen and self.wide is not None else None
+        return 0.0 if rounded is None else self.sample.reach(rounded, self.wide)
+
+    def worst_of(self, steps: Sequence[Step]) -> Step:
+        """The step whose rounding matters most, by bisection."""
+        while len(steps) > 1 and len(self.steps) <= 200:
+            halves = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+            steps = max(halves, key=self.reach_of)
+        return steps[0]
+
+    def depths(self, operators: Collection[str]) -> dict[Step, int]:
+        """For each step, the longest chain of these operators that ends in it."""
+        behind: dict[Ref, int] = {}
+        depths = {}
+        for step in self.steps:
+            depth = max((behind.get(ref, 0) for ref in step.operands), default=0)
+            depths[step] = depth + (operator_of(step) in operators)
+            behind.update(dict.fromkeys(step.outputs, depths[step]))
+        return depths
+
+    @cached_property
+    def makers(self) -> dict[Ref, Step]:
+        """The step that computed each tensor, looking through casts and views."""
+        makers: dict[Ref, Step] = {}
+        for step in self.steps:
+            if not step.moves and operator_of(step) != "_to_copy":
+                makers.update(dict.fromkeys(step.outputs if step.operands else (), step))
+            elif source := next((makers[ref] for ref in step.operands if ref in makers), None):
+                makers.update(dict.fromkeys(step.outputs, source))
+        return makers

@@ -1,0 +1,1 @@
+"""Running a program's rules, and the arithmetics that they run in."""

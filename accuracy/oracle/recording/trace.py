@@ -1,0 +1,164 @@
+"""The program being recorded, and what is known of the tensors and scalars seen so far."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy import internals
+from accuracy.oracle.enclosures import constants
+from accuracy.oracle.program import Ref, Step, substitute
+from accuracy.oracle.recording.isolation import keep_gradient, keep_memory
+from accuracy.oracle.recording.memory import Memory, storage_key
+from accuracy.oracle.recording.provenance import Provenance
+from accuracy.oracle.rules import find_rule
+
+RANDOM = "is random"
+ADVICE = "state the mathematics in fn and pass the kernel as a backend"
+
+
+class Trace:
+    """The program so far. `derived` says that no scalar in it is the user's but `scalars`."""
+
+    def __init__(
+        self,
+        cleanup: ExitStack,
+        provenance: Provenance,
+        scalars: Iterable[float],
+        *,
+        derived: bool = False,
+    ) -> None:
+        self.cleanup, self.provenance, self.derived = cleanup, provenance, derived
+        self.steps: list[Step] = []
+        self.leaves: dict[Ref, Tensor] = {}
+        self.undefined: dict[Ref, str] = {}
+        #: The float tensors that came from outside, other than a module's own.
+        self.strangers: dict[Ref, weakref.ref[Tensor]] = {}
+        self.memory = Memory(self.emit, self.leaf)
+        self.mutated: dict[Any, Tensor] = {}
+        self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+        #: The identities of the tensors that `autograd.grad` was asked about.
+        self.differentiated: set[int] = set()
+        self.scalars = constants.Scalars(scalars)
+        self.random_steps = 0
+        #: The torch function that the user is calling, if any.
+        self.calling: str | None = None
+        #: The floats that this call rounds into a tensor before ATen sees them, if it does.
+        self.assigned: list[float] = []
+        #: How a float first left torch, and the single floats that did.
+        self.escape = ""
+        self.escaped: set[Any] = set()
+        #: Whether `shortcuts` may be taken, whether one was, and whether Python then saw a value.
+        self.quick = self.took_shortcut = self.looked_after_shortcut = False
+
+    def look(self) -> None:
+        self.looked_after_shortcut = self.took_shortcut
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the recorder's own tensor operations."""
+        with (
+            internals.no_torch_function(),
+            internals.no_dispatch_modes(),
+            internals.no_transforms(),
+        ):
+            yield
+
+    def leaf(self, tensor: Tensor, reason: str = "") -> Ref:
+        ref = Ref.like(tensor)
+        self.leaves[ref] = tensor
+        if reason:
+            self.undefined[ref] = reason
+        return ref
+
+    def emit(self, ref: Ref, op: Any, *args: Any, **kwargs: Any) -> Ref:
+        self.add_step(op, args, kwargs, (ref,))
+        return ref
+
+    def add_step(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: Any,
+        outputs: tuple[Ref, ...],
+        slots: tuple[int, ...] = (0,),
+    ) -> None:
+        found = find_rule(op)
+        tagged = torch.Tag.pointwise in getattr(op, "tags", ())
+        pointwise, moves = (found.pointwise, found.moves) if found else (tagged, False)
+        source, module = self.provenance.locate()
+        self.steps.append(
+            Step(
+                op,
+                tuple(args),
+                kwargs,
+                outputs,
+                slots,
+                source,
+                module,
+                pointwise,
+                moves,
+                self.calling or "",
+                torch.is_grad_enabled(),
+            )
+        )
+
+    def read(self, tensor: Tensor) -> Ref:
+        if internals.is_symbolic_zero(tensor):
+            return self.leaf(torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device))
+        if not internals.has_plain_memory(tensor):
+            return self.leaf(
+                tensor, "sparse, quantized, nested and subclassed tensors have no rules"
+            )
+        if not self.memory.knows(tensor):
+            if self.escape and not self._is_state(tensor):
+                self.memory.contents(tensor).spoiled = self.after_escape()
+            if tensor.requires_grad and tensor.is_leaf:
+                self.gradients[id(tensor)] = tensor, tensor.grad
+                keep_gradient(self.cleanup, tensor)
+            if tensor.is_floating_point() and not self._is_state(tensor):
+                self.strangers[self.memory.read(tensor)] = weakref.ref(tensor)
+        return self.memory.read(tensor)
+
+    def _is_state(self, tensor: Tensor) -> bool:
+        self.provenance.locate()  # which notes the module that is running
+        buffers = (buffer for root in self.provenance.roots for buffer in root.buffers())
+        return isinstance(tensor, torch.nn.Parameter) or any(buffer is tensor for buffer in buffers)
+
+    def after_escape(self) -> str:
+        return f"a float left torch through {self.escape} and may have come back; {ADVICE}"
+
+    def protect(self, tensor: Tensor) -> None:
+        """Before a write: memory that the user holds is restored afterwards."""
+        if not internals.has_plain_memory(tensor) or storage_key(tensor) in self.mutated:
+            return
+        if self.memory.contents(tensor).external:
+            self.mutated[storage_key(tensor)] = tensor
+            keep_memory(self.cleanup, tensor)
+
+    def define(self, tensors: list[Tensor], reason: str) -> None:
+        """Results that have no precise value. Replays use eager's."""
+        for tensor in tensors:
+            if internals.has_plain_memory(tensor) and not internals.is_symbolic_zero(tensor):
+                self.memory.write(tensor, self.leaf(tensor.detach().clone(), reason))
+
+    def operands(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Arguments with refs for tensors, and PyTorch's own rounded constants recognised."""
+        args, kwargs = substitute((args, kwargs), Tensor, self.read)
+        if self.calling is None and not self.derived:
+            return args, kwargs
+        return substitute((args, kwargs), float, lambda x: self.scalars.recognise(x, self.calling))
+
+    def is_tainted(self, numbers: list[Any]) -> bool:
+        """After a float has left torch, only the literals in the user's code are above doubt."""
+        if not self.escape:
+            return False
+        innocent = self.provenance.literals() - self.escaped
+        return any(
+            not isinstance(x, bool) and x not in innocent and -x not in innocent for x in numbers
+        )

@@ -1,0 +1,1 @@
+"""`Precise`, from the cheapest arithmetic that settles each element."""

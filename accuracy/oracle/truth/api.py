@@ -1,0 +1,78 @@
+"""`precise`, and the choice of oracle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from accuracy.errors import AccuracyError
+from accuracy.oracle.program import Program
+from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.truth.formula import by_formula
+from accuracy.oracle.truth.rerun import by_rerun
+from accuracy.oracle.truth.result import Precise
+from accuracy.oracle.truth.settling import by_rules
+from accuracy.oracle.truth.solver import plain_settings
+
+Oracle = str | Callable[..., Any]
+
+
+def precise(
+    fn: Callable[..., Any],
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    oracle: Oracle = "auto",
+    casts: str = "ignore",
+) -> Any:
+    """The value of `fn(*inputs, **kwargs)` in real arithmetic: a `Precise` for each tensor.
+
+    `oracle` is "auto" (proved bounds wherever they can be had), "mpmath", "float64" (an unchecked
+    rerun) or an elementwise function of mpmath numbers. Casts between float types inside `fn`
+    change nothing, unless `casts="keep"`.
+
+    >>> import torch
+    >>> p = precise(torch.special.ndtr, torch.tensor(-30.0, dtype=torch.float64))
+    >>> p.value.item(), p.status
+    (4.906713927148187e-198, 'bounded')
+    """
+    check_options(oracle, casts)
+    program = record(fn, inputs, kwargs, quick=True)
+    return program.restructure(settle(program, oracle, casts))
+
+
+def check_options(oracle: Oracle, casts: str) -> None:
+    if not callable(oracle) and oracle not in ("auto", "mpmath", "float64"):
+        raise AccuracyError(
+            f'oracle must be "auto", "mpmath", "float64" or a function of mpmath numbers, '
+            f"not {oracle!r}"
+        )
+    if casts not in ("ignore", "keep"):
+        raise AccuracyError(f'casts must be "ignore" or "keep", not {casts!r}')
+
+
+def settle(
+    program: Program,
+    oracle: Oracle = "auto",
+    casts: str = "ignore",
+    *,
+    measured: Sequence[Sequence[Tensor]] = (),
+    inputs: Sequence[Tensor] | None = None,
+    escalate: bool = False,
+) -> list[Precise]:
+    """The precise value of each output, flat.
+
+    `measured` holds the outputs that will be scored: where all are far off, a wider radius will
+    do. `inputs` replace the recorded ones, in any common shape if the program is elementwise.
+    `escalate` sends every element that is not exact through Arb.
+    """
+    check_options(oracle, casts)
+    if oracle == "float64":
+        return by_rerun(program, inputs)
+    with plain_settings():
+        if callable(oracle):
+            return by_formula(program, oracle, inputs)
+        return by_rules(
+            program, casts, measured, inputs, use_mpmath=oracle == "mpmath", escalate=escalate
+        )

@@ -1,0 +1,78 @@
+"""`oracle="float64"`: eager again in double precision, as PyTorch's own tests do it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy import internals
+from accuracy.errors import AccuracyError, describe
+from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
+from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.trace import RANDOM
+from accuracy.oracle.truth.draft import Draft, zeros
+from accuracy.oracle.truth.result import Precise
+
+
+def _widened(x: Any) -> Any:
+    dtype = x.dtype if isinstance(x, Tensor) else x
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return x
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    return x.detach().to(wide).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else wide
+
+
+def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
+    def run(step: Step, args: Any, kwargs: Any) -> Any:
+        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype, _widened)
+        return step.op(*args, **kwargs)
+
+    return program.replay(inputs, run)
+
+
+def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
+    fn = program.function
+    arguments = copy_inputs(program.arguments(inputs, with_gradients=True))
+    args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _widened, arguments)
+    with isolated(fn, program.mutated, inputs=arguments):
+        try:
+            fn = copy.deepcopy(fn).double() if isinstance(fn, torch.nn.Module) else fn
+            return [x.detach().clone() for x in tensors_of(fn(*args, **kwargs))]
+        except Exception as error:
+            if program.undefined:
+                raise AccuracyError(
+                    f'fn raised {describe(error)} in float64; use oracle="auto"'
+                ) from error
+    return _replay(program, inputs)  # fn holds narrower tensors that it cannot mix with these
+
+
+def by_rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Precise]:
+    random = next((x for x in program.undefined.values() if x.endswith(RANDOM)), "")
+    results = _rerun(program, inputs)
+    if len(results) != len(program.outputs):
+        raise AccuracyError('fn returns other tensors in float64; use oracle="auto"')
+    return [
+        _unknown(ref, x, random) if random else _unchecked(ref, x)
+        for ref, x in zip(program.outputs, results, strict=True)
+    ]
+
+
+def _unchecked(ref: Ref, result: Tensor) -> Precise:
+    value = _widened(result if result.layout == torch.strided else result.to_dense()).resolve_conj()
+    residual = zeros(value.shape, value.device, torch.float64 if ref.is_discrete else value.dtype)
+    reason = "a float64 rerun of eager, which has no error bound"
+    return Precise(
+        value, residual, zeros(value.shape, value.device), "unchecked", reason, ref.dtype
+    )
+
+
+def _unknown(ref: Ref, result: Tensor, reason: str) -> Precise:
+    draft = Draft(ref, result.shape, result.device)
+    draft.reason = reason
+    for part in draft.parts:
+        part.leave(torch.arange(result.numel()))
+    return draft.finish(None, result.device)

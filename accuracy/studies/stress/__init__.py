@@ -1,0 +1,1 @@
+"""A function on extreme values and other memory layouts."""

@@ -1,0 +1,1 @@
+"""Every operator's samples on every backend."""

@@ -1,0 +1,106 @@
+"""A survey in progress: the rows so far, and the file that holds them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+import pyarrow as pa
+
+from accuracy.errors import AccuracyError
+from accuracy.studies.atomic import StrPath, as_path, remove_leftovers
+from accuracy.studies.environment import differences
+from accuracy.studies.store import SURVEY_FILE, load, save
+from accuracy.studies.survey.result import Survey
+from accuracy.studies.survey.rows import SCHEMA, Place, Row
+
+# The file is written whole, so each write waits this many times as long as the last one took.
+_PATIENCE = 50
+_LONGEST_WAIT = 60.0
+_ROWS_A_CHUNK = 1000
+
+
+@contextmanager
+def claimed(out: StrPath | None) -> Iterator[Path | None]:
+    """The file that `out` means, kept from other surveys. A name with no suffix is a folder."""
+    if out is None:
+        yield None
+        return
+    path = as_path(out).resolve()
+    if path.is_dir() or not (path.suffix or path.exists()):
+        path /= SURVEY_FILE
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise AccuracyError(f"another survey is writing {out}; wait, or choose another") from None
+    except OSError as error:
+        raise AccuracyError(
+            f"cannot write {out}: {error.strerror}; choose another place"
+        ) from error
+    try:
+        remove_leftovers(path)
+        yield path
+    finally:
+        lock.release()
+
+
+def earlier_run(path: Path | None) -> Survey | None:
+    if path is None or not path.exists() or not path.stat().st_size:
+        return None
+    earlier = load(path)
+    if not isinstance(earlier, Survey):
+        raise AccuracyError(f"{path} holds a result that is no survey; choose another file")
+    return earlier
+
+
+def require_same(
+    path: Path | None, what: str, old: Mapping[str, Any], new: Mapping[str, Any]
+) -> None:
+    if changes := differences(old, new):
+        raise AccuracyError(
+            f"{path} holds a survey with another {what} ({'; '.join(changes[:3])}); choose "
+            "another file, or delete that one to start again"
+        )
+
+
+class Collector:
+    """Gathers rows in Arrow's compact form, and keeps the file nearly current."""
+
+    def __init__(self, start: Survey, path: Path | None) -> None:
+        self._survey, self._path = start, path
+        self._rows: list[Row] = []
+        self._due = 0.0
+
+    def add(self, rows: Sequence[Row]) -> None:
+        self._rows += rows
+        if len(self._rows) >= _ROWS_A_CHUNK:
+            self._survey, self._rows = self._so_far(), []
+        if time.monotonic() >= self._due:
+            self.write()
+
+    def _so_far(self) -> Survey:
+        latest = pa.Table.from_pylist(self._rows, SCHEMA)
+        return replace(self._survey, _table=pa.concat_tables([self._survey._table, latest]))
+
+    def write(self) -> None:
+        started = time.monotonic()
+        if self._path:
+            save(self._so_far(), self._path)
+        ended = time.monotonic()
+        self._due = ended + min(_PATIENCE * (ended - started), _LONGEST_WAIT)
+
+    def finish(self, places: Sequence[Place]) -> Survey:
+        """Put the rows in the order of the cases, which is not the order that they came in."""
+        survey, position = self._so_far(), {place.key: k for k, place in enumerate(places)}
+        ranks = [position[key] for key in survey._keys()]
+        order = sorted(range(len(ranks)), key=ranks.__getitem__)
+        self._survey = replace(survey, _table=survey._table.take(pa.array(order, pa.int64())))
+        self._rows = []
+        return self._survey

@@ -1,0 +1,1 @@
+"""An elementwise function at every value of a format."""

@@ -1,0 +1,235 @@
+"""What `compare` returns: a Comparison, with a Measurement for each backend."""
+
+from __future__ import annotations
+
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from torch.utils._pytree import tree_leaves
+
+from accuracy.errors import AccuracyError
+from accuracy.tables import html_table, text_table
+from accuracy.verdict.deferred import Deferred
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from accuracy.metrics.summary import Summary
+
+VERDICTS = ("accurate", "within_budget", "inaccurate", "wrong", "undecided", "skipped", "error")
+
+_FIGURES = (
+    "count",
+    "max_ulp",
+    "mean_ulp",
+    "bias_ulp",
+    "correctly_rounded",
+    "max_abs",
+    "max_rel",
+    "rmse",
+    "snr_db",
+    "distance",
+    "special_mismatches",
+    "wrong_sign_zeros",
+    "unknown",
+)
+_SHOWN = ("verdict", "cause", "max_ulp", "mean_ulp", "max_abs", "distance", "versus_eager")
+
+
+class _NoSuchBackend(AccuracyError, KeyError):
+    __str__ = AccuracyError.__str__  # KeyError would put the message in quotes
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A named reason for an error, and the evidence for it in a sentence."""
+
+    name: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.evidence}"
+
+
+def _figure(name: str) -> Any:
+    return property(lambda self: None if self.summary is None else getattr(self.summary, name))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Measurement:
+    """One backend's errors, verdict and causes, over all its outputs or for one of them.
+
+    The fields of `summary` can be read directly. They are None when there was nothing to
+    measure: the backend did not run, or its output has another shape.
+    """
+
+    backend: str
+    verdict: str
+    reason: str = ""
+    summary: Summary | None = None
+    output: Any = None
+    #: A Measurement for each returned tensor, in fn's structure; a lone tensor has index 0.
+    outputs: Any = ()
+    #: Where this tensor lies in fn's result, such as "[1]" or "['loss']"; empty for the whole.
+    path: str = ""
+    #: The share of elements whose budget exceeds their value.
+    unconstrained: float = 0.0
+    causes: Deferred[tuple[Cause, ...]] = Deferred(tuple)  # noqa: RUF009
+    versus_eager: Deferred[str | None] = Deferred(lambda: None)  # noqa: RUF009
+    rules: Deferred[dict[str, bool]] = Deferred(dict)  # noqa: RUF009
+    #: What `output` was measured against, in the same structure.
+    precise: Any = None
+
+    count = _figure("count")
+    max_ulp = _figure("max_ulp")
+    mean_ulp = _figure("mean_ulp")
+    bias_ulp = _figure("bias_ulp")
+    correctly_rounded = _figure("correctly_rounded")
+    max_abs = _figure("max_abs")
+    max_rel = _figure("max_rel")
+    rmse = _figure("rmse")
+    snr_db = _figure("snr_db")
+    distance = _figure("distance")
+    special_mismatches = _figure("special_mismatches")
+    wrong_sign_zeros = _figure("wrong_sign_zeros")
+    unknown = _figure("unknown")
+    worst_index = _figure("worst_index")
+    histogram = _figure("histogram")
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict in VERDICTS[:2]
+
+    @property
+    def ran(self) -> bool:
+        return self.verdict not in ("skipped", "error")
+
+    @property
+    def parts(self) -> tuple[Measurement, ...]:
+        """`outputs` as a flat sequence."""
+        return tuple(part for part in tree_leaves(self.outputs) if isinstance(part, Measurement))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The verdict, the first cause, the figures and the pass rules as one row."""
+        first = self.causes[0] if self.causes else None
+        return {
+            "backend": self.backend,
+            "verdict": self.verdict,
+            "ok": self.ok,
+            "cause": first.name if first else None,
+            **{name: getattr(self, name) for name in _FIGURES},
+            "unconstrained": self.unconstrained,
+            "versus_eager": self.versus_eager,
+            **{f"rule_{name}": passed for name, passed in self.rules.items()},
+            "reason": self.reason,
+            "evidence": first.evidence if first else None,
+        }
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each returned tensor."""
+        import pandas as pd
+
+        parts = self.parts or (self,)
+        return pd.DataFrame([{"output": part.path, **part.to_dict()} for part in parts])
+
+    def _cells(self) -> list[object]:
+        cause = self.causes[0].name if self.causes else None
+        return [self.backend, *(cause if key == "cause" else getattr(self, key) for key in _SHOWN)]
+
+    def _notes(self) -> list[str]:
+        notes = [self.reason] if self.reason and self.verdict != "accurate" else []
+        if self.unconstrained:
+            share = f"{100 * self.unconstrained:.3g}%"
+            notes.append(f"{share} of the elements are unconstrained: the budget exceeds them")
+        return [*notes, *map(str, self.causes)]
+
+    def __repr__(self) -> str:
+        return _as_text([self], "")
+
+    def _repr_html_(self) -> str:
+        return _as_html([self], self.path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Reading each field resolves the deferred ones, whose functions cannot be pickled.
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """Every backend measured against the precise result. Index it by a backend's label."""
+
+    measurements: Mapping[str, Measurement]
+    #: A Precise for each returned tensor, in fn's structure.
+    precise: Any = None
+    #: The function's name, for titles.
+    name: str = ""
+    #: Copies of the input tensors, flat.
+    inputs: tuple[Any, ...] = ()
+
+    def __getitem__(self, label: str) -> Measurement:
+        if label not in self.measurements:
+            known = ", ".join(self.measurements)
+            raise _NoSuchBackend(f"this comparison has no backend {label!r}; it has {known}")
+        return self.measurements[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.measurements)
+
+    def __len__(self) -> int:
+        return len(self.measurements)
+
+    def keys(self) -> KeysView[str]:
+        return self.measurements.keys()
+
+    def values(self) -> ValuesView[Measurement]:
+        return self.measurements.values()
+
+    def items(self) -> ItemsView[str, Measurement]:
+        return self.measurements.items()
+
+    @property
+    def ok(self) -> bool:
+        """Whether every backend is ok or skipped."""
+        return all(m.ok or m.verdict == "skipped" for m in self.values())
+
+    @property
+    def torch_distance(self) -> float | None:
+        """Eager's summed absolute error."""
+        return self["eager"].distance
+
+    @property
+    def ref_distance(self) -> float | None:
+        """The summed absolute error of `refs` if it ran, else of the first other that ran."""
+        ran = [label for label, m in self.items() if m.ran and label != "eager"]
+        return self["refs" if "refs" in ran else ran[0]].distance if ran else None
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each backend."""
+        import pandas as pd
+
+        return pd.DataFrame([m.to_dict() for m in self.values()])
+
+    def _title(self) -> str:
+        leaves = tree_leaves(self.precise)
+        statuses = sorted({leaf.status for leaf in leaves if hasattr(leaf, "status")})
+        oracle = f" against the precise result ({', '.join(statuses)})" if statuses else ""
+        return f"{self.name or 'Comparison'}{oracle}"
+
+    def __repr__(self) -> str:
+        return _as_text(list(self.values()), self._title())
+
+    def _repr_html_(self) -> str:
+        return _as_html(list(self.values()), self._title())
+
+
+def _as_text(measurements: list[Measurement], title: str) -> str:
+    table = text_table(("backend", *_SHOWN), (m._cells() for m in measurements))
+    notes = (f"{m.backend}: {note}" for m in measurements for note in m._notes())
+    return "\n".join(filter(None, (title, table, *notes)))
+
+
+def _as_html(measurements: list[Measurement], title: str) -> str:
+    table = html_table(("backend", *_SHOWN), (m._cells() for m in measurements), title)
+    notes = [(m.backend, note) for m in measurements for note in m._notes()]
+    return table + (html_table(("backend", "note"), notes) if notes else "")
