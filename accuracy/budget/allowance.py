@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,13 +13,17 @@ from torch import Tensor
 from accuracy.backends.quantization import Quantization
 from accuracy.backends.running import Run
 from accuracy.budget.amplifier import UNSTABLE, Amplifier, Search, roundings_lost, typical
-from accuracy.budget.arithmetic import BudgetMath, Setting, components
+from accuracy.budget.arithmetic import BudgetMath, components
+from accuracy.budget.setting import Setting
+from accuracy.budget.widths import Widths
 from accuracy.budget.elementwise import ELEMENTARY
 from accuracy.budget.noisy import REACH, Error, Noisy, finite, rounding, stored
 from accuracy.budget.steps import Steps, Watcher
 from accuracy.floats import format_of
 from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
-from accuracy.oracle.program import Program, Ref
+from accuracy.oracle.program import Program, Ref, needed_steps
+from accuracy.oracle.limits import using
+from accuracy.oracle.tiles.tiling import Tile, Tiling, with_float64
 from accuracy.oracle.rules.values import Choice, Discrete, Value
 from accuracy.oracle.truth.solver import plain_settings
 
@@ -39,6 +44,9 @@ class Allowance:
     gap: str = ""
     #: For indices, what they choose from.
     choice: Choice | None = None
+
+    def of(self, tile: Tile) -> Allowance:
+        return Allowance(*map(tile.of, (self.deviation, self.common, self.drift)), self.gap)
 
     def reaches(self, actual: Tensor, true: Tensor) -> Tensor:
         """A mask of the integers that rounding can turn the true ones into."""
@@ -69,23 +77,43 @@ def _repeated(actual: Tensor, true: Tensor, dim: int) -> Tensor:
 
 
 class Budget:
-    """Computes nothing until it is asked, and then once for all outputs.
+    """Computes nothing until it is asked, and then once for all outputs, or tile by tile.
 
     `working_dtype` is the half dtype in which an autocast backend may return its results.
     """
 
     def __init__(
         self,
-        program: Program,
+        program: Program | Tiling,
         casts: str = "ignore",
         working_dtype: torch.dtype | None = None,
         quantization: Quantization | None = None,
     ) -> None:
-        self.program, self.casts = program, casts
+        # A quantized tensor is recognised by all its values.
+        self.tiling = (
+            program if isinstance(program, Tiling) else Tiling(program, cut=not quantization)
+        )
+        self.program, self.casts = self.tiling.program, casts
         self.working_dtype, self.quantization = working_dtype, quantization
+        self.device = self.tiling.device
+        self._math = BudgetMath(casts, self.device)
+        #: For a tile's budget, that of the whole program.
+        self._parent: Budget | None = None
+
+    def of(self, tile: Tile) -> Budget:
+        """The budget of a tile's outputs alone."""
+        if tile.box is None:
+            return self
+        part = copy.copy(self)
+        for cached in ("_outcomes", "_allowances", "_kept"):
+            vars(part).pop(cached, None)
+        part.program, part._parent = self.tiling.program_of(tile), self
+        if self.quantization:
+            part._allowances = [self.allowance(place).of(tile) for place in tile.places]
+        return part
 
     def allowance(self, place: int) -> Allowance:
-        return self._evaluated[place][0]
+        return self._allowances[place]
 
     def deviation(self, place: int) -> Tensor | None:
         """A sound kernel's root mean square error in each element; None for integers."""
@@ -93,41 +121,81 @@ class Budget:
         if ref.is_discrete:
             return None
         parts = self.allowance(place).deviation.nan_to_num(torch.inf, torch.inf).unbind(-1)
-        return (torch.complex(*parts) if len(parts) == 2 else parts[0]).to(ref.device)
+        return (torch.complex(*parts) if len(parts) == 2 else parts[0]).to(with_float64(ref.device))
 
     def amplifier(self, place: int, mask: Tensor | None = None) -> Amplifier | None:
         """The step that magnifies roundings most, if they end up large in `mask` of an output."""
-        mask, lost = None if mask is None else mask.cpu(), self._evaluated[place][1]
-        if lost is None or typical(lost, mask) <= UNSTABLE:
+        ref, value = self.program.outputs[place], self._outcomes[0][place].value
+        if not isinstance(value, Value) or typical(roundings_lost(value, ref), mask) <= UNSTABLE:
             return None
         search = Search(mask)
-        self._evaluate([self.program.outputs[place]], search)
+        self._evaluate(replace(self.program, outputs=[ref]), self._given, search)
         return search.found
 
+    def standing_alone(self) -> Program:
+        """A tile's program on the CPU, with the values that it shares with others as leaves."""
+        program = self.program
+        steps = needed_steps(program.steps, program.outputs, self._given)
+        read = {*program.outputs, *(ref for step in steps for ref in step.operands)}
+        kept = {
+            ref: x.value.tensor
+            if isinstance(x.value, Discrete)
+            else self._math.approximate(x.value)
+            for ref, x in self._given.items()
+        }
+        leaves = {ref: x.cpu() for ref, x in (program.leaves | kept).items() if ref in read}
+        return replace(
+            program, steps=steps, leaves=leaves, inputs=[x for x in program.inputs if x in read]
+        )
+
+    def release(self) -> None:
+        """Drop what the tiles share. It is computed again if it is needed."""
+        vars(self).pop("_kept", None)
+
     @functools.cached_property
-    def _evaluated(self) -> list[tuple[Allowance, Tensor | None]]:
-        refs = self.program.outputs
-        outcomes, steps = self._evaluate(refs)
-        return [
-            (
-                _allowance(outcome, ref, steps.shadows.get(ref)),
-                roundings_lost(outcome.value, ref) if isinstance(outcome.value, Value) else None,
-            )
-            for outcome, ref in zip(outcomes, refs, strict=True)
-        ]
+    def _kept(self) -> dict[Ref, Outcome]:
+        return self.tiling.evaluate_kept(lambda part, given: self._evaluate(part, given)[0])
+
+    @property
+    def _given(self) -> dict[Ref, Outcome]:
+        return self._parent._kept if self._parent else {}
+
+    @functools.cached_property
+    def _outcomes(self) -> tuple[list[Outcome], Steps]:
+        return self._evaluate(self.program, self._given)
+
+    @functools.cached_property
+    def _allowances(self) -> list[Allowance]:
+        if not self._parent and not self.tiling.is_whole:
+            return self._joined()
+        outcomes, steps = self._outcomes
+        pairs = zip(outcomes, self.program.outputs, strict=True)
+        return [_allowance(outcome, ref, steps.shadows.get(ref)) for outcome, ref in pairs]
+
+    def _joined(self) -> list[Allowance]:
+        joined: dict[int, Allowance] = {}
+        for tile in self.tiling.tiles:
+            for place, part in zip(tile.places, self.of(tile)._allowances, strict=True):
+                if place not in joined:
+                    shape = (*self.program.outputs[place].shape, part.deviation.shape[-1])
+                    joined[place] = Allowance(*part.deviation.new_empty(3, *shape))
+                for name in ("deviation", "common", "drift"):
+                    tile.of(getattr(joined[place], name)).copy_(getattr(part, name))
+                joined[place] = replace(joined[place], gap=joined[place].gap or part.gap)
+        return [joined[place] for place in sorted(joined)]
 
     def _evaluate(
-        self, targets: Sequence[Ref], watcher: Watcher | None = None
+        self, program: Program, given: Mapping[Ref, Outcome], watcher: Watcher | None = None
     ) -> tuple[list[Outcome], Steps]:
-        program, math = self.program, BudgetMath(self.casts)
-        steps = Steps(program, math, self.quantization, watcher)
-        with plain_settings():
-            given = {
+        math, widths = self._math, Widths(program, self.tiling.program)
+        steps = Steps(program, widths, math, self.quantization, watcher)
+        with plain_settings(), using(self.tiling.limits):
+            outside = {
                 ref: _from_outside(math, program.leaves[ref])
                 for ref in program.undefined
                 if ref in program.leaves and program.leaves[ref].layout == torch.strided
             }
-            return evaluate(program, math, targets=targets, given=given, around=steps), steps
+            return evaluate(program, math, given={**given, **outside}, around=steps), steps
 
 
 def budget_for(run: Run, program: Program, casts: str) -> Budget:
@@ -146,13 +214,15 @@ def one_step(value: Tensor, dtype: torch.dtype) -> Noisy:
 def _from_outside(math: BudgetMath, tensor: Tensor) -> Outcome:
     """What `fn` computed where it could not be recorded is taken as one step."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
-        return Outcome(Discrete(tensor.cpu()), caveats=frozenset({_OUTSIDE}))
+        return Outcome(Discrete(tensor.to(math.arithmetic.device)), caveats=frozenset({_OUTSIDE}))
     parts = [one_step(x.value, tensor.dtype) for x in components(math.lift(tensor))]
     return Outcome(math.assemble(parts), caveats=frozenset({_OUTSIDE}))
 
 
 def _modelled(x: Noisy) -> Tensor:
     """Without a float64 value there is no deviation, unless a doubt has left it unbounded."""
+    if x.value.sum().isfinite():
+        return x.deviation
     return x.deviation.where(x.value.isfinite() | x.deviation.isinf(), torch.nan)
 
 
@@ -168,12 +238,13 @@ def _allowance(outcome: Outcome, ref: Ref, shadow: Value | None) -> Allowance:
         )
 
     def stacked(tensors: list[Tensor]) -> Tensor:
-        return torch.stack([tensor.expand(ref.shape) for tensor in tensors], -1)
+        full = [tensor.to(x.math.arithmetic.device).expand(ref.shape) for tensor in tensors]
+        return torch.stack(full, -1) if len(full) > 1 else full[0].unsqueeze(-1)
 
     parts = components(x)
     return Allowance(
         stacked([_modelled(p) for p in parts]),
         stacked([p.error.common.abs() for p in parts]),
-        stacked([finite(p.twin - p.value) for p in parts]),
+        stacked([(p.twin - p.value).nan_to_num_(0, 0, 0) for p in parts]),
         gap,
     )

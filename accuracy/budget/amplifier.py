@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from accuracy.budget.arithmetic import components
-from accuracy.budget.noisy import rounding
+from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, rounding
+from accuracy.budget.setting import Setting
 from accuracy.budget.steps import Operands
 from accuracy.floats import format_of
 from accuracy.oracle.program import Ref, Step
@@ -25,6 +26,8 @@ class Amplifier:
     step: Step
     #: How many times the relative error grows in it. At most 1/ε, which is every digit.
     factor: float
+    #: It does so by cancelling, and leaves little but the roundings of its operands.
+    leaves_noise: bool = False
 
 
 def roundings_lost(x: Value, ref: Ref) -> Tensor:
@@ -39,7 +42,9 @@ def roundings_lost(x: Value, ref: Ref) -> Tensor:
 
 def typical(x: Tensor, mask: Tensor | None) -> float:
     """The median over the mask if it fits, and else the upper quartile."""
-    chosen, share = (x[mask], 0.5) if mask is not None and mask.shape == x.shape else (x, 0.75)
+    chosen, share = (
+        (x[mask.to(x.device)], 0.5) if mask is not None and mask.shape == x.shape else (x, 0.75)
+    )
     count = chosen.numel()
     return float(chosen.flatten().kthvalue(int(count * share) + 1).values) if count else 1.0
 
@@ -51,11 +56,13 @@ class Search:
         self.mask = mask
         self.found: Amplifier | None = None
 
-    def __call__(self, step: Step, operands: Operands, results: list[Any], terms: int) -> None:
+    def __call__(
+        self, step: Step, operands: Operands, results: list[Any], setting: Setting
+    ) -> None:
         ref, result = step.outputs[0], results[0]
         if step.moves or not isinstance(result, Value) or not ref.shape.numel():
             return
-        before = torch.ones(())
+        before = NONE + 1
         for operand, x in operands.items():
             if isinstance(x, Value) and operand.shape.numel():
                 # A wider result shows a narrow operand's roundings, and does not magnify them.
@@ -63,7 +70,11 @@ class Search:
                 lost = roundings_lost(x, operand) * max(widening, 1)
                 before = before.maximum(lost if step.pointwise else lost.median())
         # A long sum gathers roundings without any cancellation.
-        gathered = math.sqrt(max(terms / 3, 1)) if format_of(ref.dtype).bits > 16 else 1
-        factor = typical(roundings_lost(result, ref) / before / gathered, self.mask)
+        gathered = (
+            math.sqrt(max(setting.longest_sum / 3, 1)) if format_of(ref.dtype).bits > 16 else 1
+        )
+        after = roundings_lost(result, ref)
+        factor = typical(after / before / gathered, self.mask)
         if factor > (self.found.factor if self.found else UNSTABLE):
-            self.found = Amplifier(step, factor)
+            relative = typical(after, self.mask) * format_of(ref.dtype).epsilon * UNIFORM
+            self.found = Amplifier(step, factor, setting.subtracts and relative >= HARMLESS)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accuracy.budget import elementwise, probes, sums
+from accuracy.budget import attention, fused, elementwise, probes, sums
 from accuracy.budget.noisy import (
     NONE,
     REACH,
@@ -21,6 +22,7 @@ from accuracy.budget.noisy import (
     rounding,
     stored,
 )
+from accuracy.budget.setting import GRIDS, Setting
 from accuracy.floats import FORMATS, Format, format_of
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import (
@@ -34,47 +36,35 @@ from accuracy.oracle.enclosures.arithmetic import (
 from accuracy.oracle.rules.algebra import Dims, Math
 from accuracy.oracle.rules.values import Complex, Discrete, Operand, Real, Value
 
-GRIDS = {fmt.dtype: fmt for fmt in FORMATS}
 _RELATIONS = {"less": torch.lt, "less_equal": torch.le, "equal": torch.eq}
 
 
-@dataclass
-class Setting:
-    """How the primitives of the current step round, and what they have done so far."""
-
-    #: The format of the step's tensors.
-    storage: Format = GRIDS[torch.float64]
-    #: The step is not elementwise, so a kernel is free to arrange its inner work.
-    composite: bool = False
-    #: Whether the primitives add roundings of their own.
-    rounds: bool = True
-    #: Whether errors can flip decisions.
-    flips: bool = True
-    #: Whether the tensors that a rule marks are rounded to `storage`.
-    stores: bool = True
-    #: The number of elements from which a tensor is no row statistic.
-    full_size: int = 0
-    #: The user's Python numbers, which a kernel may round to `storage`.
-    scalars: frozenset[float] = frozenset()
-    #: Whether a divisor that serves many elements may be inverted, and kept in `storage`.
-    inverts: bool = False
-    inexact: list[Function] = field(default_factory=list)
-    longest_sum: int = 1
-
-    @property
-    def working(self) -> Format:
-        return GRIDS[torch.float64 if self.storage.bits == 64 else torch.float32]
+#: These cannot bring ordinary operands near zero.
+_SCALING = (f.MULTIPLY, f.DIVIDE, f.SQUARE, f.SQRT, f.POW, f.EXP)
 
 
 class Budgets(Arithmetic[Noisy]):
-    def __init__(self) -> None:
-        self.setting = Setting()
+    fused = MappingProxyType(
+        {
+            function.__name__: function
+            for function in (
+                fused.softmax_of_rows,
+                fused.log_softmax_of_rows,
+                fused.normalised_rows,
+                attention.attended,
+                attention.attention_gradients,
+            )
+        }
+    )
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.setting = device, Setting()
 
     def exact(self, tensor: Tensor) -> Noisy:
         return Noisy.exact(tensor.resolve_neg().double(), GRIDS.get(tensor.dtype))
 
     def number(self, value: float) -> Noisy:
-        number = Noisy.exact(torch.tensor(value, dtype=torch.float64, device="cpu"))
+        number = Noisy.exact(torch.full((), value, dtype=torch.float64, device=self.device))
         fmt = self.setting.storage
         if abs(value) not in self.setting.scalars or not fmt.smallest_normal <= abs(value):
             return number
@@ -85,7 +75,7 @@ class Budgets(Arithmetic[Noisy]):
         return Noisy(number.value, twin, Error.systematic((twin - value) / 3))
 
     def unknown(self, shape: Sequence[int]) -> Noisy:
-        return Noisy.exact(torch.full_like(NONE, math.nan).expand(shape))
+        return Noisy.exact(torch.full_like(NONE, math.nan, device=self.device).expand(shape))
 
     def shape(self, x: Noisy) -> torch.Size:
         return x.value.shape
@@ -94,33 +84,37 @@ class Budgets(Arithmetic[Noisy]):
         return x.value
 
     def stored(self, x: Noisy, dtype: torch.dtype) -> Noisy:
-        return stored(x, self.setting.storage) if self.setting.stores else x
+        setting = self.setting
+        return stored(x, setting.storage, inner=setting.composite) if setting.stores else x
 
     def apply(self, function: Function, *operands: Noisy) -> Noisy:
-        setting, (a, b) = self.setting, (operands[0], operands[-1])
+        setting, count, (a, b) = self.setting, self.setting.count, (operands[0], operands[-1])
         if elementwise.is_exact(function):
             if not setting.flips and elementwise.is_stepped(function, len(operands)):
                 operands = (Noisy.exact(a.value),)
-            return elementwise.carried(function, operands)
-        shifts = setting.composite and function is f.SUBTRACT and a.value.numel() > b.value.numel()
+            return elementwise.carried(function, operands, count)
+        shifts = setting.composite and function is f.SUBTRACT and count(a.value) > count(b.value)
         if shifts and b.pivot:
             operands = (a, replace(b, error=Error()))
-        result = elementwise.carried(function, operands)
+        result = elementwise.carried(function, operands, count)
         setting.inexact.append(function)
-        if setting.inverts and function is f.DIVIDE and b.value.numel() < result.value.numel():
+        setting.subtracts |= function not in _SCALING
+        if setting.inverts and function is f.DIVIDE and count(b.value) < count(result.value):
             result = elementwise.by_reciprocal(result, b, setting.storage)
         if function in (f.ADD, f.SUBTRACT) and (a.terms or b.terms):
             start, terms = (b, a.terms) if a.terms else (a, b.terms)
             result = result.plus(Error(rounding(start.value, setting.working) * math.sqrt(terms)))
         if not setting.rounds:
             return result
-        size = elementwise.added(function, operands, result.value, setting.working)
+        size = elementwise.added(
+            function, operands, result.value, setting.working, inner=setting.composite
+        )
         if shifts:  # (x − m)·s is often computed as x·s − m·s
             size = torch.hypot(size, rounding(a.value, setting.working) * math.sqrt(2))
         if not size.any():
             return result
         # A factor that serves many elements may first be inverted, or merged with another.
-        scales = function in (f.MULTIPLY, f.DIVIDE) and a.value.numel() != b.value.numel()
+        scales = function in (f.MULTIPLY, f.DIVIDE) and count(a.value) != count(b.value)
         if scales or function not in elementwise.ARITHMETIC:
             return result.plus(Error.systematic(size.copysign(result.value)))
         if setting.composite:  # a kernel's recurrences may hand a rounding on to every element
@@ -138,7 +132,7 @@ class Budgets(Arithmetic[Noisy]):
         if not any(x.error for x in operands):
             return result
         if len(operands) == 1 and _repeats(result.value) > _repeats(operands[0].value):
-            operands = (operands[0].broadcast(),)
+            operands = (operands[0].broadcast(self.setting.count(operands[0].value)),)
 
         def moved(name: str) -> Tensor:
             parts = [getattr(x.error, name) for x in operands]
@@ -147,19 +141,25 @@ class Budgets(Arithmetic[Noisy]):
             # A mover may depend on strides, so each part is laid out like its values.
             return mover(*(_like(p, x.value) for p, x in zip(parts, operands, strict=True)))
 
-        return replace(result, error=Error(moved("deviation"), moved("shared"), moved("common")))
+        shared = moved("shared")
+        alike = all(x.error.common is x.error.shared for x in operands)
+        return replace(
+            result, error=Error(moved("deviation"), shared, shared if alike else moved("common"))
+        )
 
     def rows(self, function: RowFunction, x: Noisy) -> Noisy:
         setting = self.setting
         if function in (f.MAX, f.SORT):
             return _order_statistic(function, x)
         setting.longest_sum = max(setting.longest_sum, x.value.shape[-1])
+        setting.subtracts = True
         if function in (f.SUM, f.CUMSUM):
-            return sums.summed(x, setting.working, running=function is f.CUMSUM)
-        return probes.backward_stable(function, x, setting.working)
+            return sums.summed(x, setting, running=function is f.CUMSUM)
+        return probes.backward_stable(function, x, setting)
 
     def matmul(self, a: Noisy, b: Noisy) -> Noisy:
         self.setting.longest_sum = max(self.setting.longest_sum, a.value.shape[-1])
+        self.setting.multiplied = self.setting.subtracts = True
         return sums.product(a, b, self.setting.working)
 
     def compare(self, relation: Relation, a: Noisy, b: Noisy) -> Decision:
@@ -183,6 +183,7 @@ def _repeats(x: Tensor) -> int:
 
 
 def _like(part: Tensor, value: Tensor) -> Tensor:
+    part = part.to(value.device)
     return part if part.shape == value.shape else part.expand(value.shape).contiguous()
 
 
@@ -214,8 +215,8 @@ class BudgetMath(Math):
 
     arithmetic: Budgets
 
-    def __init__(self, casts: str) -> None:
-        super().__init__(Budgets(), casts)
+    def __init__(self, casts: str, device: torch.device) -> None:
+        super().__init__(Budgets(device), casts)
         #: The values of the last cast to integers, which say how far its doubts can go.
         self.truncated: Value | None = None
 
@@ -241,7 +242,7 @@ class BudgetMath(Math):
     def forget(self, x: Value, mask: Tensor | None, *_: Any, **__: Any) -> Value:
         if mask is None:
             return x
-        error = Error(torch.where(mask, math.inf, NONE))
+        error = Error(torch.zeros_like(mask, dtype=torch.float64).masked_fill_(mask, math.inf))
         return self.assemble([part.plus(error) for part in components(x)])
 
     def integer(self, x: Value, dtype: torch.dtype = torch.int64) -> Discrete:
@@ -267,11 +268,9 @@ class BudgetMath(Math):
     def _intermediate(self, x: Value) -> Value:
         """A composite may keep any tensor as large as its operands in their half format."""
         setting = self.arithmetic.setting
-        if setting.composite and setting.storage.bits < 32 and x.shape.numel() >= setting.full_size:
-            return self.stored(x)
-        return x
-
-
-def step_format(dtype: torch.dtype) -> Format:
-    """A step on integers alone has no format; whatever it makes of them is exact."""
-    return format_of(dtype) if dtype.is_floating_point or dtype.is_complex else GRIDS[torch.float64]
+        may_round = setting.composite and setting.storage.bits < 32
+        return (
+            self.stored(x)
+            if may_round and setting.count(x.real.data.value) >= setting.full_size
+            else x
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -54,15 +54,21 @@ def is_stepped(function: Function, arity: int) -> bool:
     return is_exact(function) and arity == 1 and function not in (f.NEGATE, f.ABS)
 
 
-def carried(function: Function, operands: Sequence[Noisy]) -> Noisy:
+def of_exponent(deviation: Tensor) -> Tensor:
+    """The relative deviation of an exponential, from that of its argument."""
+    return (deviation * _CHORD).clamp_(max=100).expm1_().div_(_CHORD)
+
+
+def carried(function: Function, operands: Sequence[Noisy], count: Callable[[Tensor], int]) -> Noisy:
     """The function's values, with the errors that its operands bring."""
     result = each(function.float64, *operands)
     if is_exact(function):
         result = replace(result, grid=widest_grid(operands))
     if not any(x.error for x in operands):
         return result
-    count = result.value.numel()
-    operands = [x.broadcast() if x.value.numel() < count else x for x in operands]
+    operands = [
+        x.broadcast(count(x.value)) if count(x.value) < count(result.value) else x for x in operands
+    ]
     error = _error(function, operands, result.value)
     if not result.value.sum().isfinite():
         special = ~result.value.isfinite()
@@ -170,9 +176,11 @@ def _chord(function: Function, values: list[Tensor], place: int, x: Noisy, value
     return error + Error.systematic(bend)
 
 
-def added(function: Function, operands: Sequence[Noisy], value: Tensor, fmt: Format) -> Tensor:
+def added(
+    function: Function, operands: Sequence[Noisy], value: Tensor, fmt: Format, *, inner: bool
+) -> Tensor:
     """The deviation of the function's own roundings at the working precision."""
-    size = rounding(value, fmt)
+    size = rounding(value, fmt, inner=inner)
     if function not in ARITHMETIC:
         if is_special(function):
             values = [x.value for x in operands]

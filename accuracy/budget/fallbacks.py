@@ -16,6 +16,7 @@ from accuracy.budget.noisy import Error, Noisy, finite, rounding
 from accuracy.budget.probes import response
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.program import Ref, Step, substitute
+from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.rules.values import Discrete, Value
 
 Operands = Mapping[Ref, Any]
@@ -42,11 +43,11 @@ def despite_doubts(
     results = run(without_doubts(operands))
     doubtful = [x for x in operands.values() if isinstance(x, Discrete) and x.doubt.any()]
     reals = [part for x in operands.values() if isinstance(x, Value) for part in components(x)]
-    unsure = torch.tensor(bool(doubtful) or any(x.error for x in reals), device="cpu")
+    unsure = torch.tensor(bool(doubtful) or any(x.error for x in reals))
     results = [Discrete(x.tensor, unsure) if isinstance(x, Discrete) else x for x in results]
     if not doubtful:
         return results
-    reach = torch.ones((), dtype=torch.bool, device="cpu")
+    reach = torch.ones((), dtype=torch.bool)
     if step.name in _LOOKUPS and all(x.tensor.dtype != torch.bool for x in doubtful):
         others = (run(without_doubts(operands, pick))[0] for pick in (torch.amin, torch.amax))
         values = [math.approximate(x) for x in (results[0], *others) if isinstance(x, Value)]
@@ -81,13 +82,14 @@ def by_running(budget_math: BudgetMath, step: Step, operands: Operands) -> list[
             wide[ref] = torch.complex(real, next(remaining)) if ref.dtype.is_complex else real
         args, kwargs = substitute((step.args, step.kwargs), Ref, wide.__getitem__)
         if "device" in kwargs:
-            kwargs["device"] = "cpu"
+            kwargs["device"] = budget_math.arithmetic.device
         with torch.no_grad():
             return [_wide(x) for x in step.select(step.op(*args, **kwargs))]
 
     try:
         values = call(*(x.value for x in parts))
     except (RuntimeError, TypeError, ValueError) as error:
+        raise_if_out_of_memory(error, step.name)
         raise NoValue(f"{step.name} has no rule and does not run in float64") from error
     growth = math.sqrt(ELEMENTARY**2 + _length_of_sums(step) / 3)
     disturbances = [x.deviation.hypot(rounding(x.value, working) * growth) for x in parts]
@@ -134,7 +136,7 @@ def beyond_range(
 
 def _all_finite(tensors: list[Tensor]) -> Tensor:
     masks = (x.isfinite() for x in tensors)
-    return functools.reduce(torch.logical_and, masks, torch.tensor(True, device="cpu"))
+    return functools.reduce(torch.logical_and, masks, torch.tensor(True))
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ NONE = torch.zeros((), dtype=torch.float64, device="cpu")
 UNIFORM = 1 / math.sqrt(12)
 #: A decision may flip if its operands lie within this many deviations of the boundary.
 REACH = 5.0
+#: Inside one operator, a rounding that a kernel could avoid is granted up to this share of a value.
+HARMLESS = 1 / 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,31 +42,41 @@ class Error:
         """The two errors together, taken as independent of each other."""
         if not (self and other):
             return self or other
-        return Error(
-            torch.hypot(self.deviation, other.deviation),
-            _joined(self.shared, other.shared),
-            _joined(self.common, other.common),
-        )
+        shared = _joined(self.shared, other.shared)
+        alike = self.shared is self.common and other.shared is other.common
+        common = shared if alike else _joined(self.common, other.common)
+        return Error(torch.hypot(self.deviation, other.deviation), shared, common)
 
     def __neg__(self) -> Error:
-        return Error(self.deviation, *(x if x is NONE else -x for x in (self.shared, self.common)))
+        return self._signed(self.deviation, torch.neg)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Error:
-        parts = (self.deviation, self.shared, self.common)
-        return Error(*(part if part is NONE else change(part) for part in parts))
+        return self._signed(
+            self.deviation if self.deviation is NONE else change(self.deviation), change
+        )
+
+    def _signed(self, deviation: Tensor, change: Callable[[Tensor], Tensor]) -> Error:
+        shared = self.shared if self.shared is NONE else change(self.shared)
+        if self.common is self.shared:
+            return Error(deviation, shared, shared)
+        return Error(deviation, shared, self.common if self.common is NONE else change(self.common))
 
     def scaled(self, slope: Tensor) -> Error:
         """A zero on either side wins over an infinity on the other."""
         if not self:
             return self
         deviation = (self.deviation * slope).abs_().nan_to_num_(0, math.inf)
-        signed = (self.shared, self.common)
-        return Error(deviation, *(x if x is NONE else finite(x * slope) for x in signed))
+        return self._signed(deviation, lambda part: (part * slope).nan_to_num_(0, 0, 0))
+
+    def times(self, factor: Tensor) -> Error:
+        """`scaled`, where both sides are known to be finite."""
+        scaled = self.map(lambda part: part * factor)
+        return replace(scaled, deviation=scaled.deviation.abs_()) if self else self
 
     @staticmethod
     def systematic(size: Tensor, share: float = 1.0) -> Error:
         """An error of signed `size`, of which `share` is the same in every element."""
-        part = finite(size * share)
+        part = finite(size if share == 1 else size * share)
         return Error(size.abs(), part, part)
 
 
@@ -79,9 +91,9 @@ def finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0, 0, 0)
 
 
-def real_parts(x: Tensor) -> Tensor:
-    """float64 on the CPU, with a last dimension for the real components."""
-    x = (x if x.layout == torch.strided else x.to_dense()).cpu().resolve_conj().resolve_neg()
+def real_parts(x: Tensor, device: torch.device | str = "cpu") -> Tensor:
+    """float64, with a last dimension for the real components."""
+    x = (x if x.layout == torch.strided else x.to_dense()).to(device).resolve_conj().resolve_neg()
     return torch.view_as_real(x.to(torch.complex128)) if x.is_complex() else x.double()[..., None]
 
 
@@ -98,6 +110,8 @@ class Noisy:
     pivot: bool = False
     #: For a matrix product, the length of its sums. They may start from what is added to it next.
     terms: int = 0
+    #: Within a chain of additions, the root of the summed squares of its terms so far.
+    addends: Tensor | None = None
 
     @classmethod
     def exact(cls, value: Tensor, grid: Format | None = None) -> Noisy:
@@ -105,17 +119,17 @@ class Noisy:
 
     @property
     def deviation(self) -> Tensor:
-        return self.error.deviation.expand(self.value.shape)
+        return self.error.deviation.to(self.value.device).expand(self.value.shape)
 
     def plus(self, error: Error) -> Noisy:
         return replace(self, error=self.error + error)
 
-    def broadcast(self) -> Noisy:
-        """About to be repeated, so that its copies share the whole of each error."""
+    def broadcast(self, count: int) -> Noisy:
+        """`count` values about to be repeated, so that their copies share each error whole."""
         if not self.error:
             return self
-        deviation, count = finite(self.deviation), max(self.value.numel(), 1)
-        common = self.error.common.abs().maximum(deviation / math.sqrt(count))
+        deviation = finite(self.deviation)
+        common = self.error.common.abs().maximum(deviation / math.sqrt(max(count, 1)))
         sign = self.value
         return replace(
             self, error=Error(self.error.deviation, deviation.copysign(sign), common.copysign(sign))
@@ -130,11 +144,13 @@ def each(function: Callable[..., Tensor], *operands: Noisy) -> Noisy:
     return Noisy(value, function(*(x.twin for x in operands)))
 
 
-def rounding(value: Tensor, fmt: Format) -> Tensor:
-    """The deviation of one rounding. Underflow loses no more than the value itself."""
-    size = finite(value).abs_()
-    underflow = size.clamp(max=max(fmt.smallest_subnormal * UNIFORM, 5e-324))
-    return size.mul_(fmt.epsilon * UNIFORM).maximum(underflow)
+def rounding(value: Tensor, fmt: Format, *, inner: bool = False) -> Tensor:
+    """The deviation of one rounding. Underflow loses no more than the value itself, and in an
+    operator's `inner` work only a harmless part of it."""
+    size = value.abs().nan_to_num_(0, 0)
+    floor = max(fmt.smallest_subnormal * UNIFORM, 5e-324)
+    underflow = size.mul(HARMLESS).clamp_(max=floor) if inner else size.clamp(max=floor)
+    return torch.maximum(size.mul_(fmt.epsilon * UNIFORM), underflow, out=size)
 
 
 def fits(value: Tensor, fmt: Format) -> Tensor:
@@ -153,16 +169,24 @@ def holds(outer: Format, inner: Format | None) -> bool:
     )
 
 
-def stored(x: Noisy, fmt: Format) -> Noisy:
+def stored(x: Noisy, fmt: Format, *, inner: bool = False) -> Noisy:
     """After one rounding to `fmt`."""
     if holds(fmt, x.grid):
         return x
     twin = x.value if fmt.bits == 64 else nearest(x.twin, fmt)
-    size = rounding(x.value, fmt)
-    unchanged = (x.deviation == 0) & (twin == x.value)
-    if unchanged.all():
-        return Noisy.exact(x.value, fmt)
-    return with_twin(x.plus(Error(size.masked_fill_(unchanged, 0))), twin, fmt)
+    if (
+        inner
+        and x.twin.numel()
+        and x.twin.abs().amin() < (least := fmt.smallest_subnormal / HARMLESS)
+    ):
+        twin = twin.where(x.twin.abs() >= least, x.twin)
+    size = rounding(x.value, fmt, inner=inner)
+    if not (x.error and x.value.numel() and x.error.deviation.amin() > 0):
+        unchanged = (x.deviation == 0) & fits(x.value, fmt)
+        if unchanged.all():
+            return replace(Noisy.exact(x.value, fmt), addends=x.addends)
+        size.masked_fill_(unchanged, 0)
+    return with_twin(x.plus(Error(size)), twin, fmt)
 
 
 def with_twin(x: Noisy, twin: Tensor, grid: Format | None) -> Noisy:
@@ -170,8 +194,9 @@ def with_twin(x: Noisy, twin: Tensor, grid: Format | None) -> Noisy:
     if twin is x.value:
         return replace(x, twin=twin, grid=grid)
     drift = twin - x.value
-    if not drift.sum().isfinite():
-        twin, drift = twin.where(drift.isfinite(), x.value), finite(drift)
+    if not drift.numel() or torch.add(drift.abs(), x.deviation, alpha=-3).amax() <= 0:
+        return replace(x, twin=twin, grid=grid)
+    twin, drift = twin.where(drift.isfinite(), x.value), finite(drift)
     strays = drift.abs() > 3 * x.deviation
     error = x.error + Error.systematic(drift * strays / 2) if strays.any() else x.error
     return replace(x, twin=twin, error=error, grid=grid)

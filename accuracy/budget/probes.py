@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accuracy.budget.noisy import NONE, UNIFORM, Error, Noisy, finite
-from accuracy.floats import Format
+from accuracy.budget.setting import Setting
 from accuracy.oracle.enclosures.arithmetic import RowFunction
 
 _DRAWS = 8
@@ -36,7 +36,8 @@ def response(
     results: Sequence[Tensor],
 ) -> list[Tensor]:
     """How far each of `results` moves when the inputs are off by their deviations."""
-    generator = torch.Generator().manual_seed(0)
+    device = inputs[0].device if inputs else torch.device("cpu")
+    generator = torch.Generator(device).manual_seed(0)
     pairs = list(zip(inputs, map(finite, deviations), strict=True))
     relative = [float(d.max() / finite(x).abs().max()) for x, d in pairs if x.numel() and d.any()]
     if not relative:
@@ -45,7 +46,8 @@ def response(
     norms = [NONE for _ in results]
     for _ in range(_DRAWS):
         noise = (
-            torch.randn(x.shape, dtype=x.dtype, generator=generator, device="cpu") for x in inputs
+            torch.randn(x.shape, dtype=x.dtype, generator=generator, device=device).to(x.device)
+            for x in inputs
         )
         moved = run(*(x + gain * d * e for (x, d), e in zip(pairs, noise, strict=True)))
         for place, (new, old) in enumerate(zip(moved, results, strict=True)):
@@ -54,7 +56,7 @@ def response(
     return [norm * (_SAFETY / (gain * math.sqrt(_DRAWS))) for norm in norms]
 
 
-def backward_stable(function: RowFunction, x: Noisy, fmt: Format) -> Noisy:
+def backward_stable(function: RowFunction, x: Noisy, setting: Setting) -> Noisy:
     """A factorisation or a transform: exact for a problem whose entries are all a little off.
 
     Every entry's error scales with the norm of the problem or the answer, and a large entry's
@@ -63,7 +65,8 @@ def backward_stable(function: RowFunction, x: Noisy, fmt: Format) -> Noisy:
     value = function.float64(x.value)
     if not (value.numel() and x.value.numel()):
         return Noisy.exact(value)
-    unit = fmt.epsilon * UNIFORM * math.sqrt(2 + math.log2(x.value.shape[-1])) * function.roughness
+    growth = math.sqrt(2 + math.log2(x.value.shape[-1])) * function.roughness
+    unit = setting.working.epsilon * UNIFORM * growth
 
     def blur(entries: Tensor) -> Tensor:
         return root_mean_square(entries, -1).maximum(finite(entries).abs()) * unit
@@ -73,5 +76,5 @@ def backward_stable(function: RowFunction, x: Noisy, fmt: Format) -> Noisy:
     deviation = torch.hypot(moved, blur(value))
     deviation = deviation.masked_fill(x.deviation.isinf().any(-1, keepdim=True), math.inf)
     # One ill-conditioned direction can carry the errors of a whole row.
-    common = finite(deviation) / math.sqrt(value.shape[:-1].numel())
+    common = finite(deviation) / math.sqrt(setting.rows(value))
     return replace(Noisy.exact(value), error=Error(deviation, common, common))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from accuracy.backends.quantization import Quantization
 from accuracy.budget import fallbacks
-from accuracy.budget.arithmetic import BudgetMath, Setting, components, step_format
+from accuracy.budget.arithmetic import BudgetMath, components
+from accuracy.budget.setting import Setting
+from accuracy.budget.widths import Widths
 from accuracy.budget.elementwise import ELEMENTARY, NUDGE, is_special
 from accuracy.budget.noisy import (
     UNIFORM,
@@ -28,11 +31,11 @@ from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.evaluation.evaluate import run_step
 from accuracy.oracle.program import Program, Ref, Step, collect, substitute
 from accuracy.oracle.rules import find_rule
-from accuracy.oracle.rules.values import Discrete, Value
+from accuracy.oracle.rules.values import Discrete, Real, Value
 
 Operands = Mapping[Ref, Any]
-#: Sees each step with its operands, its results and the length of its longest sum.
-Watcher = Callable[[Step, Operands, list[Any], int], None]
+#: Sees each step with its operands, its results, and what its primitives did.
+Watcher = Callable[[Step, Operands, list[Any], Setting], None]
 
 
 class Steps:
@@ -41,11 +44,17 @@ class Steps:
     def __init__(
         self,
         program: Program,
+        widths: Widths,
         math: BudgetMath,
         quantization: Quantization | None,
         watcher: Watcher | None = None,
     ) -> None:
-        self.program, self.math = program, math
+        self.program, self.widths, self.math = program, widths, math
+        additions = [step for step in program.steps if _adds(step)]
+        #: The sums that are terms of another.
+        self.chained = {x.outputs[0] for x in additions} & {
+            y for x in additions for y in x.operands
+        }
         self.quantization, self.watcher = quantization, watcher
         #: Integers in doubt as real values, whose errors say how far the doubt can go.
         self.shadows: dict[Ref, Value] = {}
@@ -58,14 +67,21 @@ class Steps:
             results = self._results(step, operands)
         except NoValue as error:
             results = self._fallback(step, operands, error)
+        setting = self.math.arithmetic.setting
         if step.name == "aten.convolution" and isinstance(results[0], Value):
             signal, weight = (self.math.approximate(operands[ref]) for ref in step.operands[:2])
-            results = [self._each_part(results[0], lambda x: _transformed(x, step, signal, weight))]
-        longest_sum = self.math.arithmetic.setting.longest_sum
+            epsilon = setting.working.epsilon
+            results = [
+                self._each_part(
+                    results[0], lambda x: _transformed(x, step, signal, weight, epsilon)
+                )
+            ]
+        if _adds(step) and isinstance(results[0], Real):
+            results = [Real(self.math, self._in_any_order(step, operands, results[0].data))]
         self._follow_doubts(step, operands, results)
         results = [self._output(step, ref, x) for ref, x in zip(step.outputs, results, strict=True)]
         if self.watcher:
-            self.watcher(step, operands, results, longest_sum)
+            self.watcher(step, operands, results, setting)
         return results
 
     def _run(self, step: Step, operands: Operands, **options: Any) -> list[Any]:
@@ -73,14 +89,38 @@ class Steps:
         return run_step(self.math, step, *_arguments(step, operands))
 
     def _prepare(self, step: Step, **options: Any) -> None:
-        scalars = collect((step.args, step.kwargs), float | complex)
+        scalars, refs = (
+            collect((step.args, step.kwargs), float | complex),
+            (*step.outputs, *step.operands),
+        )
+        counts = sorted(
+            ((ref.whole_shape.numel(), ref.shape) for ref in refs if ref.within), reverse=True
+        )
+        first = step.outputs[0]
         defaults: dict[str, Any] = {
             "composite": not step.pointwise,
             "inverts": step.name in ("aten.div", "aten.true_divide"),
             "scalars": frozenset(abs(part) for x in scalars for part in (x.real, x.imag)),
-            "full_size": max((ref.shape.numel() for ref in step.operands), default=0),
+            "full_size": max((ref.whole_shape.numel() for ref in step.operands), default=0),
+            "counts": {shape: count for count, shape in counts}
+            | {x.shape: x.shape.numel() for x in refs if not x.within},
+            "scale": first.whole_shape.numel() / first.shape.numel() if first.shape.numel() else 1,
         }
-        self.math.arithmetic.setting = Setting(step_format(step.dtype), **defaults | options)
+        self.math.arithmetic.setting = Setting(self.widths.storage(step), **defaults | options)
+
+    def _in_any_order(self, step: Step, operands: Operands, total: Noisy) -> Noisy:
+        """Another order of a chain's terms rounds partial sums that are as large as they are."""
+        terms = [x.data for x in map(operands.get, step.operands) if isinstance(x, Real)]
+        continued = any(x.addends is not None for x in terms)
+        if not (continued or step.outputs[0] in self.chained):
+            return total
+        sizes = [finite(x.value).abs() if x.addends is None else x.addends for x in terms]
+        sizes += [total.value.new_tensor(x) for x in collect(step.args[:2], int | float)]
+        size = functools.reduce(torch.hypot, sizes).abs()
+        if continued:
+            excess = (size - total.value.abs()).clamp_(min=0)
+            total = total.plus(Error(rounding(excess, self.widths.of(step.outputs[0]))))
+        return replace(total, addends=size if step.outputs[0] in self.chained else None)
 
     def _each_part(self, x: Any, change: Callable[[Noisy], Noisy]) -> Any:
         if not isinstance(x, Value):
@@ -94,14 +134,22 @@ class Steps:
             return x
         if ref in self.program.leaves:
             x = self._each_part(x, self._quantized)
-        if not step.outputs[0].is_discrete and _bits(ref.dtype) > _bits(step.dtype):
-            x = self._each_part(x, lambda part: stored(part, format_of(step.dtype)))
+        result, rule = step.outputs[0], find_rule(step.op)
+        narrower = rule and rule.product and self.widths.half(ref)
+        if not result.is_discrete and self.widths.of(ref).bits > self.widths.of(result).bits:
+            narrower = self.widths.of(result)
+        if narrower:
+            x = self._each_part(x, lambda part: stored(part, narrower))
+        # A tile may be too thin to show that an operand is repeated.
+        count = ref.whole_shape.numel()
+        if result.within and step.pointwise and count < result.whole_shape.numel():
+            x = self._each_part(x, lambda part: part.broadcast(count))
         return x
 
     def _output(self, step: Step, ref: Ref, x: Any) -> Any:
         if not isinstance(x, Value):
             return x
-        fmt = format_of(ref.dtype)
+        fmt = self.widths.of(ref)
         x = self._each_part(x, lambda part: stored(part, fmt))
         if step.moves and len(step.operands) == 1:
             return x
@@ -237,15 +285,16 @@ def _exact(x: Noisy) -> Noisy:
     return Noisy.exact(x.value, x.grid)
 
 
-def _bits(dtype: torch.dtype) -> int:
-    return format_of(dtype).bits
+def _adds(step: Step) -> bool:
+    rule = find_rule(step.op)
+    return bool(rule and rule.adds)
 
 
 def _same(values: Tensor, integers: Tensor) -> bool:
     return values.shape == integers.shape and bool((values == integers).all())
 
 
-def _transformed(x: Noisy, step: Step, signal: Tensor, weight: Tensor) -> Noisy:
+def _transformed(x: Noisy, step: Step, signal: Tensor, weight: Tensor, epsilon: float) -> Noisy:
     """Convolution by FFT or Winograd's method spreads its roundings over a whole channel."""
     spatial = tuple(range(2, x.value.ndim))
     if not spatial:
@@ -254,5 +303,4 @@ def _transformed(x: Noisy, step: Step, signal: Tensor, weight: Tensor) -> Noisy:
     if not transposed and groups == 1 and weight.numel():  # even what the result does not show
         filters = root_mean_square(weight, (1, *spatial)) * weight[0].numel() ** 0.5
         size = size.maximum(root_mean_square(signal, (1, *spatial)) * filters.transpose(0, 1))
-    epsilon = Setting(step_format(step.dtype)).working.epsilon
     return x.plus(Error.systematic((size * epsilon).copysign(x.value), 1 / 4))

@@ -13,20 +13,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from accuracy.budget import drift
 from accuracy.budget.noisy import NONE, UNIFORM, Error, Noisy, each, finite
+from accuracy.budget.setting import Setting
 from accuracy.floats import Format, ulp
 
 Linear = Callable[[Tensor], Tensor]
 
-#: A product's partial sums are looked at in this many places.
-_CHECKPOINTS = 4
-#: The drift of a product is measured on this many of its elements.
-_SAMPLES = 32
+#: The partial sums of a product, and of a long sum, are looked at in this many places.
+_CHECKPOINTS, _CHECKPOINTS_OF_A_SUM = 4, 32
 #: Tensor cores truncate their float32 accumulator. This is the deviation that is granted for each
 #: term, in units of ε times the partial sum; ten of them cover a truncation at every addition.
-_TRUNCATION = 1 / 24
-#: A drift is computed, not guessed, so it counts as this many deviations.
-_KNOWN = 3
+TRUNCATION = 1 / 24
 
 
 def _scale(x: Tensor, dim: int) -> Tensor:
@@ -34,8 +32,10 @@ def _scale(x: Tensor, dim: int) -> Tensor:
     return x.abs().amax(dim, keepdim=True).clamp(min=2.0**-1000)
 
 
-def _norm(x: Tensor, add: Linear) -> Tensor:
-    """The root of the sums of squares."""
+def _norm(x: Tensor, add: Linear, wide: bool) -> Tensor:
+    """The root of the sums of squares. Only float64 programs need them scaled into range."""
+    if not wide and add is _total:
+        return torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     scale = _scale(finite(x), -1)
     return add((x / scale).square_()).sqrt_() * scale
 
@@ -50,79 +50,102 @@ def _running(x: Tensor) -> Tensor:
 
 def _gathered(independent: Tensor, error: Error, add: Linear) -> Error:
     """The terms' errors, summed. What they share counts once it stands out from chance."""
-    shared, common = (x if x is NONE else finite(add(x)) for x in (error.shared, error.common))
+    signed = replace(error, deviation=NONE).map(lambda part: finite(add(part)))
+    shared, common = signed.shared, signed.common
     if shared is NONE:
         return Error(independent)
     excess = (shared.abs() - 2 * independent).clamp(min=0)
     return Error(independent + excess, shared, common)
 
 
-def _drift(terms: Tensor, gap: Tensor, add: Linear, count: Tensor | int) -> Tensor:
-    """What the terms lose, beyond chance, by being rounded to the grid of the running sum.
-
-    Equal terms all round the same way, and terms under half the gap vanish. Several such values
-    may cancel on one grid and not on the next, so the finer grids of shorter sums are tried too.
-    The result is in units of `gap`.
-    """
-    chance, largest = 3 * UNIFORM * count**0.5, NONE
-    for fineness in (1, 2, 4):
-        steps = terms / gap * fineness
-        loss = add(steps.round().sub_(steps)).abs_()
-        largest = largest.maximum(finite(loss - chance) / fineness)
-    return largest
+def _partial_sums(terms: Tensor) -> Tensor:
+    """Those of a long row at a few places, the last among them."""
+    count = terms.shape[-1]
+    if count < 8 * _CHECKPOINTS_OF_A_SUM:
+        return terms.cumsum(-1)
+    head, tail = terms.split(
+        [count - count % _CHECKPOINTS_OF_A_SUM, count % _CHECKPOINTS_OF_A_SUM], -1
+    )
+    blocks = head.unflatten(-1, (_CHECKPOINTS_OF_A_SUM, -1)).sum(-1)
+    blocks[..., -1] += tail.sum(-1)
+    return blocks.cumsum(-1)
 
 
 def drift_of_shares(x: Tensor, fmt: Format) -> Error:
     """What means along the last dimension lose if each term is divided before it is added."""
-    shares = finite(x) / x.shape[-1]
-    gap = ulp(_scale(shares.cumsum(-1), -1), fmt)
-    return Error.systematic(_drift(shares, gap, _total, x.shape[-1]) * gap / _KNOWN)
+    count = x.shape[-1]
+    if count & (count - 1) == 0:  # that division is exact, so the sum's own drift covers it
+        return Error()
+    shares = finite(x) / count
+    gap = ulp(_scale(_partial_sums(shares), -1), fmt)
+    return Error.systematic(
+        drift.of_terms(shares, gap, _total, gap.new_tensor(count)) / drift.KNOWN
+    )
 
 
-def summed(x: Noisy, fmt: Format, *, running: bool) -> Noisy:
+def summed(x: Noisy, setting: Setting, *, running: bool = False) -> Noisy:
     """Sums or running sums along the last dimension."""
-    add = _running if running else _total
-    result, terms = each(add, x), finite(x.value)
-    partial, count = terms.cumsum(-1), add((terms != 0).double())
-    total, size = partial if running else partial[..., -1:], _norm(terms, add)
+    add, fmt = _running if running else _total, setting.working
+    result, wide = each(add, x), fmt.bits == 64
+    terms = x.value if result.value.sum().isfinite() else finite(x.value)
+    partial = terms.cumsum(-1) if running else _partial_sums(terms)
+    count = add(terms.sign().abs_())
+    total, size = partial if running else partial[..., -1:], _norm(terms, add, wide)
     # In a random order, the squares of n partial sums come to n·(S²/3 + Q/6).
     shuffled = torch.hypot(total / math.sqrt(3), size / math.sqrt(6)) * count.sqrt()
-    in_order = _norm(partial * (terms != 0), add)
-    deviation = torch.hypot(shuffled.maximum(in_order), size) * (fmt.epsilon * UNIFORM)
+    if partial.shape == terms.shape:
+        in_order = _norm(partial * (terms != 0), add, wide)
+    else:
+        in_order = _norm(partial, add, wide) * (count / partial.shape[-1]).sqrt()
+    # Sums of products within one operator may be one long sum.
+    growth = math.sqrt(max(x.terms, 1)) if setting.multiplied else 1.0
+    deviation = torch.hypot(shuffled.maximum(in_order) * growth, size) * (fmt.epsilon * UNIFORM)
     peak = _scale(partial, -1)
-    gap = ulp(peak, fmt)
-    drift = _drift(terms, gap, add, count) * gap
+    lost = drift.of_terms(terms, ulp(peak if running else peak.maximum(size), fmt), add, count)
     if running:  # an early sum lies on a finer grid than the last
-        drift = drift.minimum(count * ulp(partial.abs().cummax(-1).values, fmt) / 2)
-    own = Noisy(result.value, result.value, Error(deviation))
+        lost = lost.minimum(count * ulp(partial.abs().cummax(-1).values, fmt) / 2)
     # Each running sum inherits the errors of the one before, so a row counts as one sample.
-    rows = x.value.shape[:-1].numel()
-    inherited = Error(deviation, deviation, deviation / math.sqrt(rows)) if running else own.error
-    error = inherited + Error.systematic(drift / _KNOWN)
+    rows = math.sqrt(setting.rows(x.value))
+    error = Error(deviation, deviation, deviation / rows) if running else Error(deviation)
+    error += Error.systematic(lost / drift.KNOWN)
     if x.error:
         whole = x.error.map(lambda part: part.expand(x.value.shape))
-        carried = _gathered(_norm(whole.deviation, add), whole, add)
+        carried = _gathered(_norm(whole.deviation, add, wide), whole, add)
         if running:
-            common = carried.common.abs().maximum(finite(carried.deviation) / math.sqrt(rows))
+            common = carried.common.abs().maximum(finite(carried.deviation) / rows)
             carried = Error(carried.deviation, finite(carried.deviation), common)
         error += carried
     return replace(result, error=error)
 
 
+def averaged(x: Noisy, setting: Setting) -> Noisy:
+    """Means along the last dimension, of finite values."""
+    total, count = summed(x, setting), x.value.shape[-1]
+    mean = each(lambda t: t / count, total)
+    divided = Error.systematic(mean.value * setting.working.epsilon * UNIFORM)
+    return mean.plus(
+        total.error.times(1 / total.value.new_tensor(count))
+        + divided
+        + drift_of_shares(x.value, setting.working)
+    )
+
+
 def product(a: Noisy, b: Noisy, fmt: Format) -> Noisy:
     """A matrix product."""
-    result = each(torch.matmul, a, b)
     left, right = (x if x.sum().isfinite() else finite(x) for x in (a.value, b.value))
     count, wide = left.shape[-1], fmt.bits == 64
+    total, typical = _with_partial_sums(left, right)
+    value = total if left is a.value and right is b.value else a.value @ b.value
+    twin = value if a.twin is a.value and b.twin is b.value else a.twin @ b.twin
     left_squares, right_squares = _Squares(left, -1, wide), _Squares(right, -2, wide)
-    size, total = left_squares @ right_squares, finite(result.value)
-    partial = torch.hypot(total / math.sqrt(3), size / math.sqrt(6))
-    partial = partial.maximum(_typical_partial_sum(left, right))
-    error = Error(torch.hypot(partial * math.sqrt(count), size) * (fmt.epsilon * UNIFORM))
-    if drift := _sampled_drift(left, right, fmt):
-        error += Error.systematic(ulp(partial.maximum(total.abs()), fmt) * (drift / _KNOWN))
-    if not wide and all(x.grid and x.grid.bits <= 16 for x in (a, b)):
-        error += Error.systematic((partial * (count * fmt.epsilon * _TRUNCATION)).copysign(total))
+    size, total = left_squares @ right_squares, finite(value)
+    partial = torch.hypot(total * math.sqrt(2), size).div_(math.sqrt(6)).maximum(typical)
+    error = Error(torch.hypot(partial * math.sqrt(count), size).mul_(fmt.epsilon * UNIFORM))
+    if not wide and all(x.grid and x.grid.bits <= 16 for x in (a, b)):  # it covers any drift too
+        error += Error.systematic((partial * (count * fmt.epsilon * TRUNCATION)).copysign_(total))
+    else:
+        factors = drift.Factor.of(left, fmt), drift.Factor.of(right.mT, fmt)
+        error += drift.of_product(*factors, count, partial.maximum(total.abs()), fmt)
     if a.error:
         spread = a.error.map(lambda part: part.expand(left.shape))
         independent = _Squares(spread.deviation, -1, wide) @ right_squares
@@ -131,7 +154,7 @@ def product(a: Noisy, b: Noisy, fmt: Format) -> Noisy:
         spread = b.error.map(lambda part: part.expand(right.shape))
         independent = left_squares @ _Squares(spread.deviation, -2, wide)
         error += _gathered(independent, spread, lambda part: left @ part)
-    return replace(result, error=error, terms=count)
+    return Noisy(value, twin, error, terms=count)
 
 
 class _Squares:
@@ -145,7 +168,9 @@ class _Squares:
 
     def __matmul__(self, other: _Squares) -> Tensor:
         """The root of the sum of the squared terms."""
-        root = (self.squares @ other.squares).sqrt_() * self.scale * other.scale
+        root = (self.squares @ other.squares).sqrt_()
+        if isinstance(self.scale, Tensor):
+            root = root * self.scale * other.scale
         if self.unbounded is not None:
             root = root.masked_fill(self.unbounded.double() @ other.squares > 0, math.inf)
         if other.unbounded is not None:
@@ -153,29 +178,18 @@ class _Squares:
         return root.nan_to_num_(math.inf, math.inf)
 
 
-def _typical_partial_sum(left: Tensor, right: Tensor) -> Tensor:
-    """Terms that come sorted by sign climb far higher than they would in a random order."""
+def _with_partial_sums(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """The product, and the typical size of its partial sums. Terms that come sorted by sign climb
+    far higher than they would in a random order."""
     count = left.shape[-1]
     if count < 16 * _CHECKPOINTS:
-        return NONE
-    step, partial, norm = count // _CHECKPOINTS, NONE, NONE
-    for start in range(0, step * (_CHECKPOINTS - 1), step):
-        partial = partial + left[..., start : start + step] @ right[..., start : start + step, :]
-        norm = torch.hypot(norm, partial)
-    return finite(norm) / math.sqrt(_CHECKPOINTS)
-
-
-def _sampled_drift(left: Tensor, right: Tensor, fmt: Format) -> float:
-    """The largest drift among some of a product's sums, in gaps of their own grids."""
-    generator = torch.Generator().manual_seed(0)
-    batch = left.shape[:-2]
-
-    def draw(size: int) -> Tensor:
-        return torch.randint(size, (_SAMPLES,), generator=generator, device="cpu")
-
-    index = [draw(size) for size in batch]
-    rows = left[(*index, draw(left.shape[-2]))]
-    columns = right.mT[(*index[: right.ndim - 2], draw(right.shape[-1]))]
-    terms = rows * columns
-    gap = ulp(_scale(terms.cumsum(-1), -1), fmt)
-    return float(_drift(terms, gap, _total, terms.shape[-1]).max())
+        return left @ right, NONE
+    parts = zip(
+        left.tensor_split(_CHECKPOINTS, -1), right.tensor_split(_CHECKPOINTS, -2), strict=True
+    )
+    first, *rest = parts
+    partial, norm = first[0] @ first[1], NONE
+    for a, b in rest:
+        norm = partial.abs() if norm is NONE else norm.hypot_(partial)
+        partial += a @ b
+    return partial, norm.nan_to_num_(0, 0).div_(math.sqrt(_CHECKPOINTS))

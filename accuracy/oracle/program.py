@@ -22,11 +22,20 @@ class Ref:
     dtype: torch.dtype
     device: torch.device
     strides: tuple[int, ...]
+    #: If it is a part of a larger tensor, the shape of that.
+    within: torch.Size | None = None
 
     @classmethod
     def like(cls, tensor: Tensor) -> Ref:
         strides = tensor.stride() if tensor.layout == torch.strided else ()
         return cls(tensor.shape, tensor.dtype, tensor.device, strides)
+
+    @property
+    def whole_shape(self) -> torch.Size:
+        return self.shape if self.within is None else self.within
+
+    def part(self, shape: torch.Size) -> Ref:
+        return Ref(shape, self.dtype, self.device, self.strides, self.whole_shape)
 
     @property
     def is_discrete(self) -> bool:
@@ -86,6 +95,8 @@ class Step:
     called: str = ""
     #: Whether gradients were enabled. oneDNN's LSTM then takes another path, with other bits.
     grad_mode: bool = False
+    #: If it is a part of a larger step, where its first output begins in that step's.
+    origin: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:

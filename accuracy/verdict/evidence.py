@@ -1,4 +1,7 @@
-"""Whether errors fit a budget: one by one, in their spread, and in their mean."""
+"""Whether errors fit a budget: one by one, in their spread, and in their mean.
+
+The evidence is a few sums and a sample, so that of an output's tiles adds up to its own.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,12 @@ import functools
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from accuracy.floats import Format, round_to_format, ulp
+from accuracy.oracle.tiles.tiling import Tile
 
 #: No element may err by more than this many deviations.
 ELEMENT_LIMIT = 10.0
@@ -19,12 +24,16 @@ SPREAD_LIMIT = 2.0
 BIAS_LIMIT = 0.1
 #: At the working precision, one rounded constant can shift every element by half a ULP.
 _WORKING_BIAS_LIMIT = 0.5
+#: ...or this many deviations, if that is more. Among 10⁸ elements chance hides nothing, not even
+#: the slight lean that sound kernels have, such as that of tensor cores under a float32 product.
+_LEAN, _WORKING_LEAN = 0.1, 0.5
 #: Chance is allowed this many standard errors.
 CHANCE = 5.0
-#: Equal values are looked for among this many elements.
+#: Equal values, and a last rounding that is not to nearest, are sought among this many elements.
 _SAMPLE = 2**16
 #: A result is truncated if this share of at least so many distinct elements say so.
 _TRUNCATED_SHARE, _TRUNCATED_COUNT = 0.97, 32
+_SIDES = (("toward zero", "away from zero"), ("down", "up"))
 
 
 @dataclass(frozen=True)
@@ -33,46 +42,107 @@ class Finding:
     reason: str
 
 
-def _sample(values: Tensor) -> Tensor:
-    return values.flatten()[:: max(values.numel() // _SAMPLE, 1) | 1]
+class Sample:
+    """Evenly spaced elements of an output, the same however it is cut."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self.shape, self.step = shape, max(shape.numel() // _SAMPLE, 1) | 1
+
+    def of(self, tile: Tile, *tensors: Tensor) -> Tensor:
+        """A row of those in a tile for each tensor, whose last dimension holds components."""
+        if tile.box is None:
+            return torch.stack(
+                [x.reshape(-1, x.shape[-1])[:: self.step].flatten() for x in tensors]
+            ).cpu()
+        index = _inside(self.shape, self.step, tile.box, tensors[0].device)
+        return torch.stack([x[index].flatten() for x in tensors]).cpu()
 
 
-def independent_count(values: Tensor) -> float:
-    """How many independent errors they amount to, given that equal values round alike."""
-    count, sample = values.numel(), _sample(values).abs()
+@functools.lru_cache(1)
+def _inside(
+    shape: torch.Size, step: int, box: tuple[range, ...], device: torch.device
+) -> tuple[Tensor, ...]:
+    first = last = 0
+    for span, size in zip(box, shape, strict=True):
+        first, last = first * size + span.start, last * size + span.stop - 1
+    flat = torch.arange(
+        -(-first // step) * step, max(last + 1, -(-first // step) * step), step, device=device
+    )
+    index, inside = [], torch.ones_like(flat, dtype=torch.bool)
+    for span, size in zip(reversed(box), reversed(shape), strict=True):
+        at, flat = flat % size - span.start, flat // size
+        index.insert(0, at)
+        inside &= (at >= 0) & (at < len(span))
+    chosen = inside.nonzero()[:, 0]
+    return tuple(at[chosen] for at in index)
+
+
+def independent_count(sample: Tensor, count: float) -> float:
+    """How many independent errors `count` values amount to, given that equal ones round alike."""
     if len(sample) < 2:
         return 1.0
-    repeats = sample.unique(return_counts=True)[1].double()
+    repeats = sample.abs().unique(return_counts=True)[1].double()
     chance = float((repeats * (repeats - 1)).sum()) / (len(sample) * (len(sample) - 1))
     return count / (1 + (count - 1) * chance)
 
 
-@dataclass(frozen=True, eq=False)
-class Errors:
-    """Flat tensors over the finite real components that have a budget."""
+class Evidence:
+    """Of one output's finite real components that have a budget."""
 
-    true: Tensor
-    error: Tensor
-    deviation: Tensor
-    common: Tensor
-    drift: Tensor
-    format: Format
+    def __init__(self, fmt: Format) -> None:
+        self.format = fmt
+        #: Of the squared scores and of the squared common shares; then for each of the bias
+        #: test's two weightings, the eight sums that `_bias` names.
+        self._sums = torch.zeros(18, dtype=torch.float64)
+        self._samples: list[Tensor] = []
 
-    @functools.cached_property
-    def scores(self) -> Tensor:
-        return (self.error / self.deviation).nan_to_num(0, math.inf, -math.inf)
+    def add(
+        self,
+        used: Tensor,
+        true: Tensor,
+        scores: Tensor,
+        deviation: Tensor,
+        common: Tensor,
+        drift: Tensor,
+        sample: Tensor,
+    ) -> None:
+        """`used` is 1 or 0, and `scores` are the errors over their deviation, 0 where not used.
 
-    @functools.cached_property
-    def _count(self) -> float:
-        return independent_count(self.true)
+        `sample` holds the true values and the errors of some of the used components.
+        """
+        gaps = ulp(true, self.format).div_(deviation)
+        common, drift = (common / deviation).clamp_(max=1), drift / deviation
+        used, scores, gaps, common, drift, signs = (
+            x.reshape(-1) for x in (used, scores, gaps, common, drift, true.sign())
+        )
+        if not (gaps.sum() + common.sum() + drift.sum()).isfinite():
+            gaps, common, drift = (x.nan_to_num_(0, 0, 0) for x in (gaps, common, drift))
+        sums = [scores @ scores, common.mul_(used) @ common]
+        # Elements whose budget is a few ULP say most about an error that grows with the value.
+        for weights in (used, gaps.clamp(max=2 * math.sqrt(3)).mul_(used)):
+            outward = weights * signs
+            sums += [weights.sum(), weights @ weights, weights @ gaps, weights @ common]
+            sums += [outward @ scores, outward @ drift, weights @ scores, weights @ drift]
+        self._sums += torch.stack(sums).cpu()
+        self._samples.append(sample)
 
-    def _share(self, part: Tensor) -> Tensor:
-        return (part / self.deviation).nan_to_num(0, 0, 0)
+    def finding(self) -> Finding | None:
+        sums, (true, error) = self._sums.tolist(), torch.cat(self._samples, 1)
+        if not (count := sums[2]):
+            return None
+        independent = independent_count(true, count)
+        return (
+            self._spread(sums[0] / count, sums[1] / count, independent)
+            or self._truncation(true, error)
+            or self._bias(sums[2:10], count, independent)
+            or self._bias(sums[10:], count, independent)
+        )
 
-    def spread(self) -> Finding | None:
-        size = float(self.scores.square().mean().sqrt())
-        common = float(self._share(self.common).clamp(max=1).square().mean())
-        limit = SPREAD_LIMIT + CHANCE * math.sqrt(max(common, 1 / self._count))
+    def _spread(self, squared: float, common: float, independent: float) -> Finding | None:
+        size, limit = (
+            math.sqrt(squared),
+            SPREAD_LIMIT + CHANCE * math.sqrt(max(common, 1 / independent)),
+        )
         if size <= limit:
             return None
         return Finding(
@@ -81,41 +151,33 @@ class Errors:
             f"up to {limit:.2g} is allowed",
         )
 
-    def bias(self) -> Finding | None:
-        if self._count < 2:
+    def _bias(self, sums: list[float], count: float, independent: float) -> Finding | None:
+        weight, squares, gaps, common, *directions = sums
+        if independent < 2 or not weight:
             return None
-        gaps = self._share(ulp(self.true, self.format))
-        common = self._share(self.common).clamp(max=1)
-        drift = self._share(self.drift)
-        tolerated = BIAS_LIMIT if self.format.bits < 32 else _WORKING_BIAS_LIMIT
-        # Elements whose budget is a few ULP say most about an error that grows with the value.
-        for weights in (torch.ones_like(gaps), gaps.clamp(max=2 * math.sqrt(3))):
-            if not weights.any():
-                continue
-            weights = weights / weights.mean()
-            chance = math.sqrt(float(weights.square().mean()) / self._count)
-            slack = tolerated * float((weights * gaps).mean())
-            slack += CHANCE * max(chance, float((weights * common).mean()))
-            for sides, signs in _directions(self.true):
-                mean = float((weights * signs * self.scores).mean())
-                leaning = float((weights * signs * drift).mean()) * math.copysign(1, mean)
-                limit = slack + max(leaning, 0)
-                if abs(mean) > limit:
-                    return Finding(
-                        "bias",
-                        f"the errors lean {sides[mean > 0]}: their mean is {abs(mean):.2g} times "
-                        f"a sound kernel's typical error, where up to {limit:.2g} is allowed",
-                    )
+        in_ulp, least = (
+            (BIAS_LIMIT, _LEAN) if self.format.bits < 32 else (_WORKING_BIAS_LIMIT, _WORKING_LEAN)
+        )
+        chance = math.sqrt(squares * count / independent) / weight
+        slack = max(in_ulp * gaps / weight + CHANCE * max(chance, common / weight), least)
+        for sides, total, drift in zip(_SIDES, directions[::2], directions[1::2], strict=True):
+            mean = total / weight
+            limit = slack + max(drift / weight * math.copysign(1, mean), 0)
+            if abs(mean) > limit:
+                return Finding(
+                    "bias",
+                    f"the errors lean {sides[mean > 0]}: their mean is {abs(mean):.2g} times "
+                    f"a sound kernel's typical error, where up to {limit:.2g} is allowed",
+                )
         return None
 
-    def truncation(self) -> Finding | None:
+    def _truncation(self, true: Tensor, error: Tensor) -> Finding | None:
         """A last rounding that is not to nearest shows even where the budget is several ULP."""
         # Exact elements say nothing, and equal ones say the same thing.
-        inexact = self.error != 0
-        true, error = self.true[inexact], self.error[inexact]
+        true, error = true[error != 0], error[error != 0]
         if len(true) < _TRUNCATED_COUNT or _one_sided(true, error, self.format) is None:
             return None
-        true, error = torch.stack([_sample(true), _sample(error)]).unique(dim=1)
+        true, error = torch.from_numpy(np.unique(torch.stack([true, error]).numpy(), axis=1))
         nearest = true if self.format.bits == 64 else round_to_format(true, self.format)
         moved = (true - nearest + error).abs() > ulp(true, self.format) / 4
         if len(nearest[moved].abs().unique()) < _TRUNCATED_COUNT or moved.double().mean() < 1 / 3:
@@ -128,7 +190,7 @@ class Errors:
 
 def _one_sided(true: Tensor, error: Tensor, fmt: Format) -> str | None:
     within = error.abs() < ulp(true, fmt)
-    for sides, signs in _directions(true):
+    for sides, signs in zip(_SIDES, (true.sign(), 1), strict=True):
         for side, name in zip((-1, 1), sides, strict=True):
             share = float((within & (error * signs * side >= 0)).double().mean())
             if share >= _TRUNCATED_SHARE:
@@ -148,10 +210,3 @@ def _is_rescaled(true: Tensor, error: Tensor, fmt: Format) -> bool:
     true, unit = true[normal], fmt.epsilon / 2
     relative, play = error[normal] / true, 0.51 * ulp(true, fmt) / true.abs()
     return max(float((relative - play).max()), -unit) <= min(float((relative + play).min()), unit)
-
-
-def _directions(true: Tensor) -> list[tuple[tuple[str, str], Tensor]]:
-    return [
-        (("toward zero", "away from zero"), true.sign()),
-        (("down", "up"), torch.ones_like(true)),
-    ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -18,57 +18,53 @@ _STANDARD_ERRORS, _SMALLEST_LEAD = 4, 0.02
 
 
 def versus_eager(
-    outputs: Sequence[Tensor], eager: Sequence[Tensor], precise: Sequence[Precise], edge: int
+    parts: Iterable[tuple[Tensor, Tensor, Precise]], unit: float, edge: int
 ) -> str | None:
     """ "closer", "same" or "farther"; None if no true value is known.
 
-    `edge` is 1 if the backend is ok and eager is not, −1 for the reverse, and otherwise 0.
+    `parts` are those of the backend's outputs, eager's and the truth, and `unit` is their largest
+    finite error. `edge` is 1 if the backend is ok and eager is not, −1 for the reverse, else 0.
     """
-    if all(p.status != "unknown" for p in precise) and all(map(_equal, outputs, eager)):
-        return "same"
-    mine, theirs = (_flat(list(map(absolute_error, x, precise))) for x in (outputs, eager))
-    known = ~mine.isnan()
-    if len(known) and not known.any():
+    sums = torch.zeros(9, dtype=torch.float64)
+    for output, eager, precise in parts:
+        mine, theirs = (
+            absolute_error(x, precise).to(precise.value.device) for x in (output, eager)
+        )
+        finite = mine.isfinite() & theirs.isfinite()
+        counts = [
+            mine.new_tensor(mine.numel()),
+            (~mine.isnan()).sum(),
+            mine.isinf().sum() - theirs.isinf().sum(),
+        ]
+        mine, theirs = mine.where(finite, 0), theirs.where(finite, 0)
+        differ, gap = mine != theirs, _gap(precise).nan_to_num(0, 0)
+        # Each element has one bounded vote, so that the largest values do not decide alone.
+        votes = ((mine - theirs) / (mine + theirs + gap)).where(differ, 0)
+        totals = [(x / unit).where(differ, 0).sum() for x in (mine, theirs, gap)]
+        totals += [(mine / unit).where(~differ, 0).sum(), votes.sum(), votes.square().sum()]
+        sums += torch.stack([x.double() for x in (*counts, *totals)]).cpu()
+    count, known, more_mismatches, total, eager_total, rounding, shared, lead, squares = (
+        sums.tolist()
+    )
+    if count and not known:
         return None
-    if more_mismatches := int(mine.isinf().sum() - theirs.isinf().sum()):
+    if more_mismatches:
         return _word(more_mismatches)
-    finite = mine.isfinite() & theirs.isfinite()
-    mine, theirs = mine[finite], theirs[finite]
-    gap = _flat([_gap(p) for p in precise])[finite].nan_to_num(posinf=0.0)
-    differ = mine != theirs
-    if not differ.any():
+    if not (total or eager_total):
         return "same"
-    unit = torch.maximum(mine, theirs).max()  # keeps the sums from overflowing
-    total, eager_total, rounding = (float((x[differ] / unit).sum()) for x in (mine, theirs, gap))
-    shared = float((mine[~differ] / unit).sum())
     if max(total, eager_total) > _CLEAR_RATIO * (min(total, eager_total) + rounding) + shared:
         return _word(total - eager_total)
     if edge:
         return _word(-edge)
-    # Each element has one bounded vote, so that the largest values do not decide alone.
-    votes = ((mine - theirs) / (mine + theirs + gap))[differ]
-    lead = float(votes.sum())
-    noise = max(_STANDARD_ERRORS * float(votes.norm()), _SMALLEST_LEAD * len(mine))
+    noise = max(_STANDARD_ERRORS * squares**0.5, _SMALLEST_LEAD * known)
     return _word(lead) if abs(lead) > noise else "same"
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    if (a.dtype, a.device) != (b.dtype, b.device):
-        return False
-    if a.dtype == torch.complex32:  # torch.equal has no kernel for it
-        a, b = a.to(torch.complex64), b.to(torch.complex64)
-    return a is b or torch.equal(a.to_dense(), b.to_dense())
 
 
 def _word(excess: float) -> str:
     return "farther" if excess > 0 else "closer"
 
 
-def _flat(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten().cpu() for tensor in tensors])
-
-
 def _gap(precise: Precise) -> Tensor:
     if precise.dtype.is_floating_point or precise.dtype.is_complex:
         return ulp(precise.value.abs(), precise.dtype)
-    return torch.zeros(precise.shape, dtype=torch.float64)
+    return torch.zeros_like(precise.value, dtype=torch.float64)

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -93,6 +94,8 @@ class Arithmetic(ABC, Generic[T]):
     """A way to compute with arrays of real numbers, each held as an opaque `T`."""
 
     device = torch.device("cpu")
+    #: Quicker forms of the `fusible` pieces of rules, by name. Each takes the arithmetic first.
+    fused: Mapping[str, Callable[..., Sequence[T | None] | None]] = MappingProxyType({})
 
     @abstractmethod
     def exact(self, tensor: Tensor) -> T:

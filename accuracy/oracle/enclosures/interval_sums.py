@@ -66,14 +66,14 @@ def summed(x: Interval, add: Summation) -> Interval:
 
 
 def matmul(a: Interval, b: Interval, tight: bool) -> Interval:
-    """With `tight`, exact factors cost five products, not one or two, and lose almost nothing."""
+    """With `tight`, exact factors cost three products or more, and lose almost nothing."""
     if not (a.tame and b.tame):
         return _matmul_with_specials(a, b, tight)
     count = a.low.shape[-1]
     slack = (count + 4) * EPSILON
     if a.is_point and b.is_point and tight:
         middle, radius = _by_parts(a.low, b.low, slack)
-    elif a.is_point and b.is_point and count >= _LONG and b.low.ndim == 2:
+    elif a.is_point and b.is_point and count >= _LONG and b.low.shape[:-2].numel() == 1:
         middle, radius = _by_norms(a.low, b.low, slack)
     else:
         a_middle, a_radius = (a.low, None) if a.is_point else a.ball()
@@ -95,18 +95,26 @@ def _by_parts(a: Tensor, b: Tensor, slack: float) -> tuple[Tensor, Tensor]:
     bits = (52 - a.shape[-1].bit_length()) // 2
     (a_head, a_tail), (b_head, b_tail) = _split(a, -1, bits), _split(b, -2, bits)
     middle = a_head @ b_head + (a_head @ b_tail + a_tail @ b)
-    radius = (a_head.abs() @ b_tail.abs() + a_tail.abs() @ b.abs()) * slack
-    return middle, radius.add_(middle.abs(), alpha=2 * EPSILON)
+    size = middle.abs()
+    radius = _lengths(a_head, -1) * slack * _lengths(b_tail, -2)
+    radius.addcmul_(_lengths(a_tail, -1) * slack, _lengths(b, -2))
+    if not torch.add(size, radius, alpha=-(2.0**34)).amin() > 0:  # zeros, or terms of unlike size
+        radius = (a_head.abs() @ b_tail.abs() + a_tail.abs() @ b.abs()) * slack
+    return middle, radius.add_(size, alpha=2 * EPSILON)
+
+
+def _lengths(x: Tensor, dim: int) -> Tensor:
+    """Of rows or columns, with room for squares that underflow."""
+    return x.square().sum(dim, keepdim=True).sqrt_() + 2.0**-480
 
 
 def _by_norms(a: Tensor, b: Tensor, slack: float) -> tuple[Tensor, Tensor]:
     """A midpoint and radius from one product, since Σ|term| ≤ ‖row‖·‖column‖."""
-    rows, underflow = a.flatten(0, -2), 2.0**-480
+    rows, b = a.flatten(0, -2), b.reshape(b.shape[-2:])
     middle = rows @ b
-    row_norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True) + underflow
-    radius = (row_norms * slack) * (b.square().sum(0).sqrt() + underflow)
+    radius = (_lengths(rows, -1) * slack) * _lengths(b, -2)
     i, j = (middle.abs().mul_(_ENOUGH) < radius).nonzero().unbind(1)
-    if len(i) > middle.numel() // 512:
+    if len(i) * len(b) > 2 * middle.numel():
         radius = (rows.abs() @ b.abs()).mul_(slack)
     elif len(i):  # a few sums cancel
         redone = _by_parts(rows[i].unsqueeze(1), b.mT[j].unsqueeze(2), slack)

@@ -53,17 +53,17 @@ class Estimate:
 
 
 class Estimates(Arithmetic[Estimate]):
-    def __init__(self) -> None:
-        self.intervals = Intervals()
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device, self.intervals = torch.device(device), Intervals(device)
         self.generator = torch.Generator().manual_seed(0)
         uniform = torch.rand(_POOL, dtype=torch.float64, generator=self.generator) - 0.5
-        self.pool = (uniform + uniform.sign() / 2) * _NOISE  # never near zero
+        self.pool = ((uniform + uniform.sign() / 2) * _NOISE).to(device)  # never near zero
 
     def _noise(self, like: Tensor) -> Tensor:
         count = like.numel()
         if len(self.pool) < count + _POOL:
             self.pool = self.pool[:_POOL].repeat(count // _POOL + 2)
-        start = int(torch.randint(_POOL, (), generator=self.generator))
+        start = int(torch.randint(_POOL, (), generator=self.generator, device="cpu"))
         return self.pool[start : start + count].view(like.shape)
 
     def _perturbed(self, runs: list[Tensor], scale: Tensor | None = None) -> Estimate:
@@ -82,7 +82,9 @@ class Estimates(Arithmetic[Estimate]):
         return Estimate((tensor.resolve_neg().double(),))
 
     def unknown(self, shape: Sequence[int]) -> Estimate:
-        return Estimate((torch.tensor(nan, dtype=torch.float64).expand(shape),) * 3)
+        return Estimate(
+            (torch.tensor(nan, dtype=torch.float64, device=self.device).expand(shape),) * 3
+        )
 
     def shape(self, x: Estimate) -> torch.Size:
         return x.runs[0].shape

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.program import Program, Ref, Step, collect, last_uses, needed_steps, substitute
 from accuracy.oracle.recording.recorder import record_definition
+from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import Definition
@@ -70,16 +72,19 @@ def evaluate(
     steps = needed_steps(program.steps, targets, known)
     dying = last_uses(steps, targets)
     read = {*targets, *(ref for step in steps for ref in step.operands)}
-    for step in steps:
-        math.unused = {
-            slot for slot, ref in zip(step.slots, step.outputs, strict=True) if ref not in read
-        }
-        operands = {ref: fetch(ref) for ref in step.operands}
-        outcomes = _outcomes(math, step, operands, around or run_step, free_shape)
-        for ref, outcome in zip(step.outputs, outcomes, strict=True):
-            known.setdefault(ref, outcome)
-        for ref in dying[step]:
-            del known[ref]
+    device = math.arithmetic.device
+    # Rules make their index tensors without naming a device.
+    with device if device.type != "cpu" and not math.depth else nullcontext():
+        for step in steps:
+            math.unused = {
+                slot for slot, ref in zip(step.slots, step.outputs, strict=True) if ref not in read
+            }
+            operands = {ref: fetch(ref) for ref in step.operands}
+            outcomes = _outcomes(math, step, operands, around or run_step, free_shape)
+            for ref, outcome in zip(step.outputs, outcomes, strict=True):
+                known.setdefault(ref, outcome)
+            for ref in dying[step]:
+                del known[ref]
     return [fetch(ref) for ref in targets]
 
 
@@ -110,10 +115,11 @@ def _outcomes(
             results = [_shaped(x, ref, step) for x, ref in zip(results, step.outputs, strict=True)]
     except NoValue as error:
         results = [error] * len(step.outputs)
-    except (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError) as error:
-        results = [NoValue(f"the rule for {step.name} failed ({describe(error)})")] * len(
-            step.outputs
-        )
+    except AccuracyError:
+        raise
+    except Exception as error:
+        raise_if_out_of_memory(error, f"the rule for {step.name}")
+        raise AccuracyError(f"the rule for {step.name} failed ({describe(error)})") from error
     return [
         _void(math, ref, inherited or str(result), free_shape)
         if isinstance(result, NoValue)
@@ -218,6 +224,7 @@ def run_definition(
             definition, *substitute((args, kwargs), Value | Discrete, example), trusted=trusted
         )
     except AccuracyError as error:
+        raise_if_out_of_memory(error, f"the definition of {step.name}")
         raise NoValue(
             f"no rule gives the meaning of {step.name}, and its definition {error}"
         ) from None

@@ -21,12 +21,15 @@ from accuracy.oracle.enclosures.arithmetic import (
 )
 from accuracy.oracle.enclosures.constants import significant_bits
 from accuracy.oracle.enclosures.interval import Interval, all_finite, or_unknown
+from accuracy.oracle.evaluation.fused import FUSED
 
 _BITS = {fmt.dtype: fmt.precision for fmt in FORMATS}
 
 
 class Intervals(Arithmetic[Interval]):
     """`tight` pays more for products. Without `branching`, elementwise work can be traced."""
+
+    fused = FUSED
 
     def __init__(
         self, device: torch.device | str = "cpu", *, tight: bool = True, branching: bool = True

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.algebraic import scaled
+from accuracy.oracle.rules.axes import along
 from accuracy.oracle.rules.comparisons import threshold
 from accuracy.oracle.rules.table import aten, formulas, pointwise, rule
 from accuracy.oracle.rules.values import Operand, Value
@@ -164,7 +165,7 @@ def softsign(math: Math, input: Value) -> Value:
     return input / (1 + abs(input))
 
 
-@rule(aten.glu)
+@rule(aten.glu, axes=along)
 def glu(math: Math, x: Value, dim: int) -> Value:
     def half(t: Tensor, which: int) -> Tensor:
         return t.narrow(dim, which * (t.shape[dim] // 2), t.shape[dim] // 2)

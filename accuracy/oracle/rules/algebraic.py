@@ -63,17 +63,17 @@ def _skipping_nan(math: Math, choose: Callable[..., Value], a: Value, b: Value) 
     return math.where(math.isnan(a), b, math.where(math.isnan(b), a, choose(a, b)))
 
 
-@pointwise(aten.add)
+@pointwise(aten.add, adds=True)
 def add(math: Math, a: Value, b: Value, alpha: Operand = 1) -> Value:
     return a + scaled(math, b, alpha)
 
 
-@pointwise(aten.sub)
+@pointwise(aten.sub, adds=True)
 def sub(math: Math, a: Value, b: Value, alpha: Operand = 1) -> Value:
     return a - scaled(math, b, alpha)
 
 
-@pointwise(aten.rsub)
+@pointwise(aten.rsub, adds=True)
 def rsub(math: Math, a: Value, b: Value, alpha: Operand = 1) -> Value:
     return b - scaled(math, a, alpha)
 

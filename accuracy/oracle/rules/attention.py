@@ -2,16 +2,70 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import inf
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from accuracy.oracle.limits import current_limits
+from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import Arguments, arguments_of, labelled
 from accuracy.oracle.rules.reductions import logsumexp, safe_softmax
-from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.table import aten, fusible, rule
 from accuracy.oracle.rules.values import Discrete, Value
+
+
+def _blocks(
+    math: Math, query: Value, key: Value, mask: Any, diagonal: int | None, scale: Value
+) -> Iterator[tuple[slice, Value]]:
+    """The scores of a few queries at a time. Query i sees the keys up to i + `diagonal`."""
+    count, each = query.shape[-2], query.shape[:-2].numel() * key.shape[-2]
+    height = max(current_limits().tile(math.arithmetic.device) // max(each, 1), 1)
+    for start in range(0, max(count, 1), height):
+        rows = slice(start, start + height)
+        scores = math.stored(math.stored(query[..., rows, :] * scale) @ math.stored(key).mT)
+        if diagonal is not None:
+            seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril(diagonal + start)
+            scores = math.where(seen, scores, -inf)
+        if mask is not None:
+            size = (*mask.shape[:-2], count, key.shape[-2])
+            part = mask.move(lambda t, rows=rows, size=size: t.expand(size)[..., rows, :])
+            is_boolean = isinstance(part, Discrete)
+            scores = math.where(part, scores, -inf) if is_boolean else math.stored(scores + part)
+        yield rows, scores
+
+
+@fusible
+def attended(math: Math, query: Value, key: Value, value: Value, *setting: Any) -> list[Value]:
+    """`setting` is the mask, the causal diagonal and the scale."""
+    blocks = _blocks(math, query, key, *setting)
+    return [math.cat([math.stored(safe_softmax(math, s, -1)) @ value for _, s in blocks], -2)]
+
+
+def _pulls(
+    math: Math, gradient: Value, query: Value, key: Value, value: Value, *setting: Any
+) -> Iterator[tuple[slice, Value, Value]]:
+    """For each block of queries, the weights and the gradient of the scores."""
+    for rows, scores in _blocks(math, query, key, *setting):
+        weights = math.stored(safe_softmax(math, scores, -1))
+        pull = math.stored(gradient[..., rows, :] @ value.mT)
+        mean = math.stored(math.sum(weights * pull, -1, True))
+        yield rows, weights, math.stored(weights * (pull - mean))
+
+
+@fusible
+def attention_gradients(
+    math: Math, gradient: Value, query: Value, key: Value, value: Value, *setting: Any
+) -> list[Value]:
+    of_queries, of_keys, of_values = [], math.lift(0.0), math.lift(0.0)
+    for rows, weights, of_scores in _pulls(math, gradient, query, key, value, *setting):
+        of_queries.append(math.stored(of_scores @ key))
+        of_keys += of_scores.mT @ query[..., rows, :]
+        of_values += weights.mT @ gradient[..., rows, :]
+    return [math.cat(of_queries, -2) * setting[-1], math.stored(of_keys) * setting[-1], of_values]
 
 
 def _shared_heads(x: Value, query: Value) -> Value:
@@ -21,37 +75,52 @@ def _shared_heads(x: Value, query: Value) -> Value:
     return x.move(lambda t: t.repeat_interleave(query.shape[-3] // x.shape[-3], -3))
 
 
-def _scale(math: Math, query: Value, scale: float | None) -> Value:
-    return 1 / math.sqrt(query.shape[-1]) if scale is None else math.lift(scale)
+def _operands(math: Math, given: Arguments, *, from_the_end: bool = False) -> list[Any]:
+    """What `attended` takes. FlashAttention aligns its causal mask `from_the_end` of the keys."""
+    query, step, diagonal = given["query"], math.step, None
+    if given["is_causal"]:
+        queries, keys = (arguments_of(step)[name].whole_shape[-2] for name in ("query", "key"))
+        start = step.origin[query.ndim - 2] if query.shape[-2] < queries else 0
+        diagonal = start + (keys - queries) * from_the_end
+    scale = 1 / math.sqrt(query.shape[-1]) if given["scale"] is None else given["scale"]
+    shared = (_shared_heads(given[name], query) for name in ("key", "value"))
+    return [
+        query,
+        *shared,
+        given.get("attn_mask", given.get("attn_bias")),
+        diagonal,
+        math.lift(scale),
+    ]
 
 
-def _scores(
-    math: Math,
-    query: Value,
-    key: Value,
-    mask: Any,
-    causal: bool,
-    scale: float | None,
-    offset: int = 0,
-) -> Value:
-    scores = (
-        math.stored(query * _scale(math, query, scale)) @ math.stored(_shared_heads(key, query)).mT
-    )
-    scores = math.stored(scores)
-    if causal:
-        scores = math.where(
-            torch.ones(scores.shape[-2:], dtype=torch.bool).tril(offset), scores, -inf
-        )
-    if isinstance(mask, Discrete):
-        return math.where(mask, scores, -inf)
-    return scores if mask is None else math.stored(scores + mask)
+def _named(math: Math, args: Any, kwargs: Any) -> Arguments:
+    names = arguments_of(math.step)
+    return {**names, **dict(zip(names, args, strict=False)), **kwargs}
 
 
-def _attend(math: Math, scores: Value, query: Value, value: Value) -> Value:
-    return math.stored(safe_softmax(math, scores, -1)) @ _shared_heads(value, query)
+def _scores_held(step: Step) -> int:
+    arguments = arguments_of(step)
+    return arguments["query"].shape[:-1].numel() * arguments["key"].shape[-2]
 
 
-@rule(F.scaled_dot_product_attention)
+def _forward_axes(step: Step, arguments: Arguments) -> str:
+    read = "query: ... q _, key: ... _ _, value: ... _ _, attn_mask: ... q _, attn_bias: ... q _"
+    logsumexps = len(step.outputs) > 1 and step.outputs[1].shape == step.outputs[0].shape[:-1]
+    return f"{read} -> ... q _" + ", ... q" * logsumexps
+
+
+def _backward_axes(step: Step, arguments: Arguments) -> str:
+    """By batch and head: a key's gradient gathers from every query."""
+    names = ("grad_out", "grad_out_", "query", "key", "value", "attn_mask", "attn_bias")
+    return f"{', '.join(f'{name}: ... _ _' for name in names)} -> {', '.join(['... _ _'] * 4)}"
+
+
+_TRAITS: dict[str, Any] = {"product": True, "holds": _scores_held, "streams": True}
+_FLASH = aten._scaled_dot_product_flash_attention.default
+_FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_backward.default
+
+
+@rule(F.scaled_dot_product_attention, axes=labelled(_forward_axes), **_TRAITS)
 def attention(
     math: Math,
     query: Value,
@@ -63,98 +132,50 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    return _attend(math, _scores(math, query, key, attn_mask, is_causal, scale), query, value)
+    given = _named(math, (), {"query": query, "key": key, "value": value, "attn_mask": attn_mask})
+    return attended(math, *_operands(math, given))[0]
 
 
-def _fused(math: Math, scores: Value, query: Value, value: Value) -> list[Any]:
+@rule(
+    _FLASH,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
+    axes=labelled(_forward_axes),
+    verbatim=True,
+    **_TRAITS,
+)
+def fused(math: Math, *args: Any, **kwargs: Any) -> list[Any]:
     """The result, then the kernel's own bookkeeping, which only its backward kernel reads."""
-    private = math.no_value("returns bookkeeping for its backward kernel, which has no true value")
-    shape = math.step.outputs[1].shape if 1 in math.step.slots else None
-    rows = logsumexp(math, scores, -1) if math.wants(1) and shape == scores.shape[:-1] else private
-    return [_attend(math, scores, query, value), rows, *[private] * 7]
+    operands = _operands(math, _named(math, args, kwargs), from_the_end=math.step.op is _FLASH)
+    query, key, _, *setting = operands
+    results: list[Any] = [
+        math.no_value("returns bookkeeping for its backward kernel, which has no true value")
+    ] * 9
+    if math.wants(1) and math.step.outputs[1].shape == query.shape[:-1]:
+        blocks = _blocks(math, query, key, *setting)
+        results[1] = math.cat([logsumexp(math, scores, -1) for _, scores in blocks], -1)
+    return [attended(math, *operands)[0], *results[1:]]
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu)
-def flash_on_cpu(
-    math: Math,
-    query: Value,
-    key: Value,
-    value: Value,
-    dropout: float,
-    causal: bool,
-    attn_mask: Any,
-    scale: Any,
-) -> Any:
-    return _fused(math, _scores(math, query, key, attn_mask, causal, scale), query, value)
-
-
-@rule(aten._scaled_dot_product_flash_attention.default)
-def flash(
-    math: Math,
-    query: Value,
-    key: Value,
-    value: Value,
-    dropout: float,
-    causal: bool,
-    debug: bool,
-    scale: Any,
-) -> Any:
-    # This kernel aligns the causal mask with the last key, not the first.
-    scores = _scores(math, query, key, None, causal, scale, key.shape[-2] - query.shape[-2])
-    return _fused(math, scores, query, value)
-
-
-@rule(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention)
-def efficient(
-    math: Math, query: Value, key: Value, value: Value, mask: Any, *settings: Any, scale: Any
-) -> Any:
-    return _fused(math, _scores(math, query, key, mask, settings[2], scale), query, value)
-
-
-def _backward(
-    math: Math, gradient: Value, inputs: Any, scores: Value, scale: float | None
-) -> list[Any]:
-    query, key, value = inputs
-    weights = math.stored(safe_softmax(math, scores, -1))
-    pull = math.stored(gradient @ _shared_heads(value, query).mT)
-    of_scores = math.stored(weights * (pull - math.stored(math.sum(weights * pull, -1, True))))
-    factor = _scale(math, query, scale)
+@rule(
+    _FLASH_BACKWARD,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    aten._scaled_dot_product_efficient_attention_backward,
+    aten._scaled_dot_product_cudnn_attention_backward,
+    axes=labelled(_backward_axes),
+    verbatim=True,
+    **_TRAITS,
+)
+def fused_backward(math: Math, *args: Any, **kwargs: Any) -> list[Any]:
+    given = _named(math, args, kwargs)
+    operands = args[0], *_operands(math, given, from_the_end=math.step.op is _FLASH_BACKWARD)
+    of_query, of_key, of_value = attention_gradients(math, *operands)
 
     def by_head(x: Value, like: Value) -> Value:
         if x.shape == like.shape:
             return x
         return math.sum(math.stored(x).reshape(*like.shape[:-2], -1, *like.shape[-2:]), -3)
 
-    return [
-        math.stored(of_scores @ _shared_heads(key, query)) * factor,
-        by_head(math.stored(of_scores.mT @ query) * factor, key),
-        by_head(weights.mT @ gradient, value),
-        of_scores,
-    ]
-
-
-@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-def flash_on_cpu_backward(
-    math: Math, gradient: Value, *arguments: Any, attn_mask: Any, scale: Any
-) -> Any:
-    scores = _scores(math, arguments[0], arguments[1], attn_mask, arguments[6], scale)
-    return _backward(math, gradient, arguments[:3], scores, scale)
-
-
-@rule(aten._scaled_dot_product_flash_attention_backward.default)
-def flash_backward(math: Math, gradient: Value, *arguments: Any, scale: Any) -> Any:
-    query, key = arguments[:2]
-    scores = _scores(math, query, key, None, arguments[10], scale, key.shape[-2] - query.shape[-2])
-    return _backward(math, gradient, arguments[:3], scores, scale)
-
-
-@rule(aten._scaled_dot_product_efficient_attention_backward)
-def efficient_backward(math: Math, gradient: Value, *arguments: Any, scale: Any) -> Any:
-    scores = _scores(math, arguments[0], arguments[1], arguments[3], arguments[10], scale)
-    return _backward(math, gradient, arguments[:3], scores, scale)
-
-
-@rule(aten._scaled_dot_product_cudnn_attention_backward)
-def cudnn_backward(math: Math, gradient: Value, *arguments: Any, scale: Any) -> Any:
-    scores = _scores(math, arguments[0], arguments[1], arguments[7], arguments[13], scale)
-    return _backward(math, gradient, arguments[:3], scores, scale)
+    of_mask = math.cat([x for *_, x in _pulls(math, *operands)], -2) if math.wants(3) else 0.0
+    return [of_query, by_head(of_key, given["key"]), by_head(of_value, given["value"]), of_mask]

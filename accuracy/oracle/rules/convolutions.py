@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import Arguments, arguments_of, labelled
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Value
 from accuracy.oracle.rules.windows import Windows, each, sliding
@@ -75,7 +77,27 @@ class _Convolution:
         return (self._columns(coarse) @ self._patches(fine).mT).reshape(*self.weight.shape)
 
 
-@rule(aten.convolution, aten._convolution)
+def _axes(step: Step, arguments: Arguments) -> str:
+    """By batch, and without groups by channel too."""
+    i, o = ("i", "o") if arguments["groups"] == 1 else ("_", "_")
+    x, y = f"b {i} ...", f"b {o} ..."
+    weight = f"{i} {o} ..." if arguments["transposed"] else f"{o} {i} ..."
+    read = f"grad_output: {y}, input: {x}, weight: {weight}, bias: {o}"
+    return f"{read} -> {x}, {weight}, {o}" if "grad_output" in arguments else f"{read} -> {y}"
+
+
+def _patches_held(step: Step) -> int:
+    arguments = arguments_of(step)
+    result = arguments.get("grad_output") or step.outputs[0]
+    coarse = (arguments["input"] if arguments["transposed"] else result).shape
+    each_window = arguments["weight"].shape[1:].numel() * arguments["groups"]
+    return coarse[0] * coarse[2:].numel() * each_window
+
+
+_TRAITS: dict[str, Any] = {"product": True, "axes": labelled(_axes), "holds": _patches_held}
+
+
+@rule(aten.convolution, aten._convolution, **_TRAITS)
 def convolution(math: Math, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     *geometry, transposed, _, groups = settings[:6]
     shape = math.step.outputs[0].shape
@@ -86,7 +108,7 @@ def convolution(math: Math, x: Value, weight: Value, bias: Value | None, *settin
     return result if bias is None else math.stored(result) + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
-@rule(aten.convolution_backward)
+@rule(aten.convolution_backward, **_TRAITS)
 def convolution_backward(
     math: Math, gradient: Value, x: Value, weight: Value, bias_shape: Any, *settings: Any
 ) -> list[Any]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import Arguments, labelled
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Value
 
@@ -97,21 +100,84 @@ def binary_cross_entropy_with_logits(
     return _reduced(math, loss, reduction, weight)
 
 
-@rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def _nll_axes(step: Step, arguments: Arguments) -> str | None:
+    """By row. The total weight, the second result, is the same for all."""
+    gradient = "grad_output" in arguments
+    if not arguments["target"].shape or not (gradient or arguments["reduction"] == _NONE):
+        return None
+    rows = "target: b ..., weight: _"
+    if not gradient:
+        return f"self: b ..., {rows} -> b ..."
+    upstream = "b ..." if arguments["reduction"] == _NONE else "_"
+    return f"grad_output: {upstream}, {rows}, total_weight: _ -> b ..."
+
+
+def _nll_by_rows(step: Step) -> list[Step]:
+    """Each row's loss, and then their total and their weight, which needs no scores."""
+    x, target, weight, reduction, ignored = step.args
+    if reduction == _NONE or len(x.shape) < 2:
+        return [step]
+    total, mass = step.outputs
+    losses = replace(target, dtype=x.dtype)
+    rest = (target, weight, reduction, ignored)
+    return [
+        replace(step, args=(x, target, None, _NONE, ignored), outputs=(losses,), slots=(0,)),
+        replace(step, op=nll_of_rows, args=(losses, *rest), outputs=(total,), slots=(0,)),
+        replace(step, op=nll_of_rows, args=(0.0, *rest), outputs=(mass,), slots=(1,)),
+    ]
+
+
+def _class_weights(math: Math, target: Tensor, weight: Value | None, ignored: int) -> Value:
+    counted = target != ignored
+    if weight is None:
+        return math.lift(counted)
+    return math.where(counted, weight[target.long().where(counted, 0)], 0.0)
+
+
+def nll_of_rows(
+    math: Math, losses: Value, target: Tensor, weight: Value | None, reduction: int, ignored: int
+) -> tuple[Value, Value]:
+    weights = _class_weights(math, target, weight, ignored)
+    total = math.sum(losses if weight is None else math.stored(losses * weights))
+    mass = math.sum(weights)
+    return total / mass if reduction == _MEAN else total, mass
+
+
+rule(nll_of_rows)(nll_of_rows)  # no torch function does just this, so it stands for itself
+
+
+@rule(aten.nll_loss_forward, aten.nll_loss2d_forward, axes=labelled(_nll_axes), split=_nll_by_rows)
 def nll(
     math: Math, x: Value, target: Tensor, weight: Value | None, reduction: int, ignored: int
 ) -> tuple[Value, Any]:
     counted, dim = target != ignored, min(x.ndim - 1, 1)
-    classes = target.long().where(counted, 0)
-    picked = x.gather(dim, classes.reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :])).reshape(
-        *target.shape
-    )
-    weights = math.lift(counted) if weight is None else math.where(counted, weight[classes], 0.0)
-    terms = math.where(counted, -picked if weight is None else -picked * weights, 0.0)
-    if reduction == _NONE and x.ndim > 1:
-        return terms, 0.0
-    total, mass = math.sum(terms if weight is None else math.stored(terms)), math.sum(weights)
-    return total / mass if reduction == _MEAN else total, mass
+    classes = target.long().where(counted, 0).reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    losses = math.where(counted, -x.gather(dim, classes).reshape(*target.shape), 0.0)
+    if reduction != _NONE or x.ndim == 1:
+        return nll_of_rows(math, losses, target, weight, reduction, ignored)
+    return losses if weight is None else losses * _class_weights(math, target, weight, ignored), 0.0
+
+
+@rule(aten.nll_loss_backward, aten.nll_loss2d_backward, axes=labelled(_nll_axes))
+def nll_backward(
+    math: Math,
+    gradient: Value,
+    _: Any,
+    target: Tensor,
+    weight: Value | None,
+    reduction: int,
+    ignored: int,
+    mass: Value,
+) -> Value:
+    shape = math.step.outputs[0].shape
+    dim = min(len(shape) - 1, 1)
+    slope = -(gradient / mass if reduction == _MEAN else gradient)
+    if weight is not None:
+        slope = math.stored(slope) * _class_weights(math, target, weight, ignored)
+    column = (*shape[:dim], 1, *shape[dim + 1 :])
+    classes = torch.arange(shape[dim]).reshape(-1, *[1] * (len(shape) - dim - 1))
+    hit = (classes == target.reshape(column)) & (classes != ignored)
+    return math.where(hit, slope.expand(*target.shape).reshape(*column), 0.0)
 
 
 @rule(aten.multi_margin_loss)

@@ -10,22 +10,46 @@ from torch import Tensor
 
 from accuracy.oracle.program import collect, substitute
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import (
+    along,
+    expanded,
+    labelled,
+    padded,
+    permuted,
+    reshaped,
+    selected,
+    sliced,
+    triangular,
+)
 from accuracy.oracle.rules.table import aten, existing, pointwise, rule
 from accuracy.oracle.rules.values import Complex, Discrete, Value
 
-_OF_FIRST = """
-    reshape view _unsafe_view view_copy expand expand_copy permute permute_copy transpose
-    transpose_copy t t_copy squeeze squeeze_copy unsqueeze unsqueeze_copy slice slice_copy select
-    select_copy narrow_copy diagonal diagonal_copy unfold unfold_copy flip roll rot90 repeat tril
-    triu diag_embed block_diag cat stack _chunk_cat pixel_shuffle pixel_unshuffle channel_shuffle
-    index _unsafe_index index_select gather take masked_select embedding reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    slice_backward select_backward diagonal_backward masked_scatter_backward
-"""
-_SPLITS = """
-    split split_copy unsafe_split split_with_sizes split_with_sizes_copy unsafe_split_with_sizes
-    unbind unbind_copy
-"""
+#: Operators that move their first argument, by how they can be cut.
+_OF_FIRST = {
+    reshaped: "reshape view _unsafe_view view_copy squeeze squeeze_copy unsqueeze unsqueeze_copy",
+    permuted: "permute permute_copy transpose transpose_copy t t_copy",
+    expanded: "expand expand_copy",
+    sliced: "slice slice_copy",
+    selected: "select select_copy",
+    triangular: "tril triu",
+    padded: "slice_backward select_backward",
+    along: "flip roll cat stack gather slice_scatter select_scatter",
+    labelled("weight: _ d, indices: ... -> ... d"): "embedding",
+    None: """
+        narrow_copy diagonal diagonal_copy unfold unfold_copy rot90 repeat diag_embed block_diag
+        _chunk_cat pixel_shuffle pixel_unshuffle channel_shuffle index _unsafe_index index_select
+        take masked_select reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+        replication_pad2d replication_pad3d diagonal_backward masked_scatter_backward
+        diagonal_scatter masked_scatter
+    """,
+}
+_SPLITS = {
+    along: """
+        split split_copy unsafe_split split_with_sizes split_with_sizes_copy
+        unsafe_split_with_sizes
+    """,
+    selected: "unbind unbind_copy",
+}
 #: Operators that write a second tensor into a first, and the position of the second.
 _WRITES = {
     aten.slice_scatter: 1,
@@ -51,16 +75,19 @@ def _mover(math: Math, args: Any, kwargs: Any, data: Sequence[int]) -> tuple[Any
     return run, collect(fixed, Value)
 
 
-@rule(*existing(aten, *_OF_FIRST.split()), *_WRITES, moves=True, verbatim=True)
 def move(math: Math, *args: Any, **kwargs: Any) -> Value:
     mover, data = _mover(math, args, kwargs, (0, _WRITES.get(math.step.op.overloadpacket, 0)))
     return math.move(mover, *data)
 
 
-@rule(*existing(aten, *_SPLITS.split()), moves=True, verbatim=True)
 def split(math: Math, *args: Any, **kwargs: Any) -> list[Value]:
     mover, (x,) = _mover(math, args, kwargs, (0,))
     return [x.move(lambda t, piece=piece: mover(t)[piece]) for piece in math.step.slots]  # type: ignore[misc]
+
+
+for _table, _meaning in ((_OF_FIRST, move), (_SPLITS, split)):
+    for _axes, _names in _table.items():
+        rule(*existing(aten, *_names.split()), moves=True, verbatim=True, axes=_axes)(_meaning)
 
 
 @pointwise(
@@ -124,7 +151,7 @@ def pad_backward(math: Math, gradient: Value, x: Value, padding: list[int]) -> V
 
 
 def _strided(x: Tensor, strides: Sequence[int]) -> Tensor:
-    return torch.empty_strided(x.shape, strides, dtype=x.dtype).copy_(x)
+    return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 @rule(aten.as_strided_copy, moves=True)

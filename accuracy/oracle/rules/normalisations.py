@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 import torch
 
+from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import Arguments, Box, Piece, labelled, shape_of
 from accuracy.oracle.rules.reductions import squared_size, vector_norm
-from accuracy.oracle.rules.table import aten, existing, rule
+from accuracy.oracle.rules.table import aten, existing, fusible, rule
 from accuracy.oracle.rules.values import Value
 
 
@@ -32,23 +35,89 @@ def _affine(
 
 def _like_outputs(math: Math, result: Value, *statistics: Value) -> list[Any]:
     """Devices differ in the shapes of the statistics, and in whether they return any."""
+    shapes = {slot: ref.shape for slot, ref in zip(math.step.slots, math.step.outputs, strict=True)}
     shaped = [
-        statistic.reshape(*ref.shape) if ref.shape.numel() == statistic.shape.numel() else 0.0
-        for ref, statistic in zip(math.step.outputs[1:], statistics, strict=False)
+        x.reshape(*shapes[slot])
+        if slot in shapes and shapes[slot].numel() == x.shape.numel()
+        else 0.0
+        for slot, x in enumerate(statistics, 1)
     ]
     return [result, *shaped, 0]  # the last is cuDNN's workspace
 
 
-@rule(aten.native_layer_norm)
+@fusible
+def normalised_rows(
+    math: Math, x: Value, weight: Value | None, bias: Value | None, eps: Value, centre: bool
+) -> list[Any]:
+    """The result, and each row's mean (if it is taken off) and scale."""
+    mean = math.mean(x, -1, True) if centre else None
+    centred = x if mean is None else x - mean
+    scale = 1 / math.sqrt(math.mean(squared_size(math, centred), -1, True) + eps)
+    return [_affine(math, math.stored(centred) * scale, weight, bias), mean, scale]
+
+
+def _normalised(math: Math, x: Value, shape: list[int], *rest: Any, centre: bool) -> list[Any]:
+    """Over the last dimensions, which have this `shape`."""
+    (*parameters, eps), count = rest, prod(shape)
+    rows = x.reshape(*x.shape[: x.ndim - len(shape)], count)
+    flat = (None if p is None else p.reshape(count) for p in parameters)
+    result, *statistics = normalised_rows(math, rows, *flat, math.lift(eps), centre)
+    return _like_outputs(math, result.reshape(*x.shape), *(s for s in statistics if s is not None))
+
+
+def _row_axes(step: Step, arguments: Arguments) -> str:
+    """Results are cut by rows, and the gradients of the parameters by columns."""
+    count = len(arguments["normalized_shape"])
+    rows, columns = "... " + "_ " * count, " ".join(f"c{dim}" for dim in range(count))
+    full = f"... {columns}"
+    read = f"grad_out: {full}, input: {full}, mean: {rows}, rstd: {rows}, weight: {columns}"
+    if "grad_out" in arguments:
+        return f"{read} -> {rows}, {columns}, {columns}"
+    return f"{read}, bias: {columns} -> {rows}, {rows}, {rows}"
+
+
+@rule(aten.native_layer_norm, axes=labelled(_row_axes))
 def layer_norm(
     math: Math, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
 ) -> Any:
-    mean, centred, variance = _moments(math, x, list(range(-len(shape), 0)))
-    scale = 1 / math.sqrt(variance + eps)
-    return _affine(math, math.stored(centred) * scale, weight, bias), mean, scale
+    return _normalised(math, x, shape, weight, bias, eps, centre=True)
 
 
-@rule(aten.native_group_norm)
+@rule(aten.native_layer_norm_backward, axes=labelled(_row_axes))
+def layer_norm_backward(
+    math: Math,
+    gradient: Value,
+    x: Value,
+    shape: list[int],
+    mean: Value | None,
+    scale: Value,
+    weight: Value | None,
+    *_: Any,
+) -> list[Any]:
+    split = x.ndim - len(shape)
+    inner, column = list(range(split, x.ndim)), (*x.shape[:split], *[1] * len(shape))
+    scale = scale.reshape(*column)
+    unit = (x if mean is None else x - mean.reshape(*column)) * scale
+
+    def of_input() -> Value:
+        pull = gradient if weight is None else gradient * weight
+        rest = pull - unit * math.mean(pull * unit, inner, True)
+        return (rest if mean is None else rest - math.mean(pull, inner, True)) * scale
+
+    def over_rows(terms: Value) -> Value:
+        return math.sum(terms, list(range(split))) if split else terms
+
+    gradients = (of_input, lambda: over_rows(gradient * unit), lambda: over_rows(gradient))
+    return [compute() if math.wants(slot) else 0.0 for slot, compute in enumerate(gradients)]
+
+
+def _by_batch(step: Step, place: int, box: Box) -> Piece:
+    piece = labelled("input: b ..., weight: _, bias: _ -> b ..., b _, b _")(step, place, box)
+    batch = shape_of(piece.operands[0] or ())[0]
+    return replace(piece, call=lambda *args: (step.op, (*args[:3], batch, *args[4:])))
+
+
+@rule(aten.native_group_norm, axes=_by_batch)
 def group_norm(math: Math, x: Value, weight: Value | None, bias: Value | None, *sizes: Any) -> Any:
     batch, channels, area, groups, eps = sizes
     mean, centred, variance = _moments(
@@ -85,11 +154,19 @@ def _batch_norm(
     return [result.reshape(*x.shape), mean, scale, *running]
 
 
+def _batch_norm_axes(step: Step, arguments: Arguments) -> str:
+    """By channel, and without training by batch too."""
+    x = "_ c ..." if arguments.get("training") else "b c ..."
+    vectors = (f"{name}: c" for name in ("weight", "bias", "running_mean", "running_var"))
+    return f"input: {x}, {', '.join(vectors)} -> {x}, c, c"
+
+
 @rule(
     aten.native_batch_norm,
     aten._native_batch_norm_legit.default,
     aten.cudnn_batch_norm,
     aten.miopen_batch_norm,
+    axes=labelled(_batch_norm_axes),
 )
 def batch_norm(math: Math, x: Value, *arguments: Any) -> list[Any]:
     return _like_outputs(math, *_batch_norm(math, x, list(arguments[:4]), *arguments[4:])[:3])
@@ -102,7 +179,11 @@ def batch_norm_without_statistics(
     return batch_norm(math, x, weight, bias, None, None, *settings)
 
 
-@rule(aten._native_batch_norm_legit_no_training, aten._batch_norm_no_update)
+@rule(
+    aten._native_batch_norm_legit_no_training,
+    aten._batch_norm_no_update,
+    axes=labelled(_batch_norm_axes),
+)
 def batch_norm_in_evaluation(math: Math, x: Value, *arguments: Any) -> list[Any]:
     return batch_norm(math, x, *arguments[:4], False, *arguments[4:])
 
@@ -112,15 +193,21 @@ def running_statistics(math: Math, x: Value, *arguments: Any) -> list[Value]:
     return _batch_norm(math, x, list(arguments[:4]), *arguments[4:])
 
 
-@rule(*existing(aten, "_fused_rms_norm"))
+@rule(*existing(aten, "_fused_rms_norm"), axes=labelled(_row_axes))
 def rms_norm(
     math: Math, x: Value, shape: list[int], weight: Value | None, eps: float | None
 ) -> Any:
     eps = (
         torch.finfo(torch.promote_types(math.step.dtype, torch.float32)).eps if eps is None else eps
     )
-    scale = 1 / math.sqrt(math.mean(squared_size(math, x), list(range(-len(shape), 0)), True) + eps)
-    return _like_outputs(math, _affine(math, x * scale, weight, None), scale)
+    return _normalised(math, x, shape, weight, None, eps, centre=False)
+
+
+@rule(*existing(aten, "_fused_rms_norm_backward"), axes=labelled(_row_axes))
+def rms_norm_backward(
+    math: Math, gradient: Value, x: Value, shape: list[int], scale: Value, *rest: Any
+) -> list[Any]:
+    return layer_norm_backward(math, gradient, x, shape, None, scale, *rest)
 
 
 @rule(aten._weight_norm_interface)

@@ -12,6 +12,7 @@ from torch import Tensor
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import along
 from accuracy.oracle.rules.ranking import Ranking, Sortable, rank
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Choice, Discrete, Value
@@ -73,7 +74,7 @@ def _select(
     return ranking.values.move(lambda t: restore(t.gather(-1, index))), indices
 
 
-@rule(aten.max.dim, integers=True)
+@rule(aten.max.dim, integers=True, axes=along)
 def max_(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Selection:
     if _only_values(x):
         return math.amax(x, dim, keepdim), 0
@@ -81,18 +82,18 @@ def max_(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Selection:
     return _select(math, x, dim, ranking, ranking.keys.argmax(-1, keepdim=True))
 
 
-@rule(aten.min.dim, integers=True)
+@rule(aten.min.dim, integers=True, axes=along)
 def min_(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Selection:
     values, indices = max_(math, _negated(x), dim, keepdim)
     return _negated(values), indices
 
 
-@rule(aten.argmax, integers=True)
+@rule(aten.argmax, integers=True, axes=along)
 def argmax(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Discrete:
     return max_(math, x, dim, keepdim)[1]
 
 
-@rule(aten.argmin, integers=True)
+@rule(aten.argmin, integers=True, axes=along)
 def argmin(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Discrete:
     return min_(math, x, dim, keepdim)[1]
 
@@ -107,7 +108,7 @@ def smallest(math: Math, x: Value) -> Value:
     return math.amin(x)
 
 
-@rule(aten.sort.default, aten.sort.stable, integers=True)
+@rule(aten.sort.default, aten.sort.stable, integers=True, axes=along)
 def sort(
     math: Math, x: Sortable, dim: int, descending: bool, stable: bool | None = False
 ) -> Selection:
@@ -119,7 +120,7 @@ def sort(
     return _select(math, x, dim, ranking, index, any_tie=not stable)
 
 
-@rule(aten.topk, integers=True)
+@rule(aten.topk, integers=True, axes=along)
 def topk(math: Math, x: Sortable, k: int, dim: int, largest: bool, in_order: bool) -> Selection:
     ranking = rank(_rows(x, dim), descending=largest, depth=k)
     if not in_order and k > 1:
@@ -132,17 +133,17 @@ def _select_one(math: Math, x: Sortable, dim: int | None, pick: Callable[..., An
     return _select(math, x, dim, ranking, pick(ranking.keys, dim=-1, keepdim=True).indices)
 
 
-@rule(aten.kthvalue, integers=True)
+@rule(aten.kthvalue, integers=True, axes=along)
 def kthvalue(math: Math, x: Sortable, k: int, dim: int, keepdim: bool) -> Selection:
     return _select_one(math, x, dim, lambda keys, **where: keys.kthvalue(k, **where))
 
 
-@rule(aten.median.dim, integers=True)
+@rule(aten.median.dim, integers=True, axes=along)
 def median(math: Math, x: Sortable, dim: int, keepdim: bool) -> Selection:
     return _select_one(math, x, dim, torch.median)
 
 
-@rule(aten.nanmedian.dim, integers=True)
+@rule(aten.nanmedian.dim, integers=True, axes=along)
 def nanmedian(math: Math, x: Sortable, dim: int, keepdim: bool) -> Selection:
     return _select_one(math, x, dim, torch.nanmedian)
 
@@ -157,7 +158,7 @@ def nanmedian_of_all(math: Math, x: Value) -> Sortable | float:
     return _select_one(math, x, None, torch.nanmedian)[0] if x.shape.numel() else nan
 
 
-@rule(aten.mode, integers=True)
+@rule(aten.mode, integers=True, axes=along)
 def mode(math: Math, x: Sortable, dim: int, keepdim: bool) -> Selection:
     ranking = rank(_rows(x, dim))
     keys = ranking.keys
@@ -175,7 +176,7 @@ def mode(math: Math, x: Sortable, dim: int, keepdim: bool) -> Selection:
     return values, Discrete(indices.tensor, indices.unsure) if doubt.any() else indices
 
 
-@rule(aten.cummax, integers=True)
+@rule(aten.cummax, integers=True, axes=along)
 def cummax(math: Math, x: Sortable, dim: int) -> Selection:
     rows = _rows(x, dim)
     ranking = rank(rows)
@@ -192,7 +193,7 @@ def cummax(math: Math, x: Sortable, dim: int) -> Selection:
     return rows.movedim(-1, dim), Discrete(indices.tensor, doubt.movedim(-1, dim), indices.choice)
 
 
-@rule(aten.cummin, integers=True)
+@rule(aten.cummin, integers=True, axes=along)
 def cummin(math: Math, x: Sortable, dim: int) -> Selection:
     values, indices = cummax(math, _negated(x), dim)
     return _negated(values), indices

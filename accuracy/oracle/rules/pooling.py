@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import Arguments, arguments_of, labelled
 from accuracy.oracle.rules.moves import adjoint, take_from
 from accuracy.oracle.rules.ranking import rank
 from accuracy.oracle.rules.table import aten, rule
@@ -19,6 +22,20 @@ from accuracy.oracle.rules.windows import Windows, adaptive, each, sliding
 
 def _family(pattern: str) -> list[Any]:
     return [getattr(aten, pattern.format(n)) for n in (2, 3)]
+
+
+def _by_plane(step: Step, arguments: Arguments) -> str:
+    plane = "... _ _ _" if "3d" in step.name else "... _ _"
+    read = ", ".join(f"{name}: {plane}" for name in ("grad_output", "self", "indices"))
+    return f"{read} -> {plane}, {plane}"
+
+
+def _windows_held(step: Step) -> int:
+    kernel = each(arguments_of(step).get("kernel_size", [1]), 3 if "3d" in step.name else 2)
+    return min(ref.shape.numel() for ref in (*step.operands, *step.outputs)) * prod(kernel)
+
+
+pooling = functools.partial(rule, axes=labelled(_by_plane), holds=_windows_held)
 
 
 def _dimensions(math: Math) -> int:
@@ -72,22 +89,22 @@ def _spread(math: Math, gradient: Value, windows: Windows, counts: Tensor | int)
     return windows.scatter(math, shares.unsqueeze(-1).expand(*leading, *windows.table.shape))
 
 
-@rule(*_family("avg_pool{}d"))
+@pooling(*_family("avg_pool{}d"))
 def average_pool(math: Math, x: Value, *settings: Any) -> Value:
     return _average(math, x, *_fixed_average(math, x.shape, math.step.outputs[0].shape, *settings))
 
 
-@rule(*_family("avg_pool{}d_backward"))
+@pooling(*_family("avg_pool{}d_backward"))
 def average_pool_backward(math: Math, gradient: Value, x: Value, *settings: Any) -> Value:
     return _spread(math, gradient, *_fixed_average(math, x.shape, gradient.shape, *settings))
 
 
-@rule(*_family("_adaptive_avg_pool{}d"))
+@pooling(*_family("_adaptive_avg_pool{}d"))
 def adaptive_average_pool(math: Math, x: Value, size: list[int]) -> Value:
     return _average(math, x, *_adaptive_average(math, x.shape, math.step.outputs[0].shape))
 
 
-@rule(*_family("_adaptive_avg_pool{}d_backward"))
+@pooling(*_family("_adaptive_avg_pool{}d_backward"))
 def adaptive_average_pool_backward(math: Math, gradient: Value, x: Value) -> Value:
     return _spread(math, gradient, *_adaptive_average(math, x.shape, gradient.shape))
 
@@ -110,13 +127,13 @@ def _largest(math: Math, x: Value, windows: Windows) -> tuple[Value, Discrete | 
     return values, Discrete(indices.reshape(shape), unsure if unsure.any() else None, choice)
 
 
-@rule(*_family("max_pool{}d_with_indices"))
+@pooling(*_family("max_pool{}d_with_indices"))
 def max_pool(math: Math, x: Value, *settings: Any) -> Any:
     axes = _axes(math, math.step.outputs[0].shape, *settings[:4])
     return _largest(math, x, Windows.of(x.shape[-len(axes) :], axes))
 
 
-@rule(*_family("adaptive_max_pool{}d"))
+@pooling(*_family("adaptive_max_pool{}d"))
 def adaptive_max_pool(math: Math, x: Value, size: list[int]) -> Any:
     return _largest(math, x, _adaptive(math, x.shape, math.step.outputs[0].shape))
 
@@ -128,7 +145,7 @@ def _flat_places(math: Math, indices: Tensor, shape: torch.Size) -> Tensor:
     return indices + planes * shape[-count:].numel()
 
 
-@rule(*_family("max_pool{}d_with_indices_backward"), *_family("adaptive_max_pool{}d_backward"))
+@pooling(*_family("max_pool{}d_with_indices_backward"), *_family("adaptive_max_pool{}d_backward"))
 def max_pool_backward(math: Math, gradient: Value, x: Value, *settings: Any) -> Value:
     return adjoint(math, gradient, _flat_places(math, settings[-1].decided(), x.shape) + 1, x.shape)
 

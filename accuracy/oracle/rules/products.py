@@ -7,16 +7,24 @@ from typing import Any
 from accuracy.oracle.rules.activations import gelu
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.algebraic import scaled
+from accuracy.oracle.rules.axes import labelled
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Operand, Value
 
 
-@rule(aten.mm, aten.bmm)
+def _product(*ops: Any, axes: str) -> Any:
+    return rule(*ops, product=True, axes=labelled(axes))
+
+
+_UPDATE = "self: ... m n, mat1: m _, mat2: _ n, batch1: ... m _, batch2: ... _ n -> ... m n"
+
+
+@_product(aten.mm, aten.bmm, axes="self: ... m _, mat2: ... _ n -> ... m n")
 def matmul(math: Math, a: Value, b: Value) -> Value:
     return a @ b
 
 
-@rule(aten.mv)
+@_product(aten.mv, axes="self: m _, vec: _ -> m")
 def mv(math: Math, a: Value, x: Value) -> Value:
     return (a @ x.unsqueeze(-1)).squeeze(-1)
 
@@ -40,12 +48,12 @@ def _update(math: Math, x: Value, product: Value, beta: Operand = 1, alpha: Oper
     return product + (term if term is x else math.stored(term))
 
 
-@rule(aten.addmm, aten.baddbmm)
+@_product(aten.addmm, aten.baddbmm, axes=_UPDATE)
 def addmm(math: Math, x: Value, a: Value, b: Value, **factors: Any) -> Value:
     return _update(math, x, a @ b, **factors)
 
 
-@rule(aten._addmm_activation)
+@_product(aten._addmm_activation, axes=_UPDATE)
 def addmm_activation(
     math: Math, x: Value, a: Value, b: Value, use_gelu: bool, **factors: Any
 ) -> Value:
@@ -54,17 +62,17 @@ def addmm_activation(
     return gelu(math, result, form) if use_gelu else math.maximum(result, 0.0)
 
 
-@rule(aten.addbmm)
+@_product(aten.addbmm, axes="self: m n, batch1: m _, batch2: _ n -> m n")
 def addbmm(math: Math, x: Value, a: Value, b: Value, **factors: Any) -> Value:
     return _update(math, x, math.sum(math.stored(a @ b), 0), **factors)
 
 
-@rule(aten.addmv)
+@_product(aten.addmv, axes="self: m, mat: m _, vec: _ -> m")
 def addmv(math: Math, x: Value, a: Value, vector: Value, **factors: Any) -> Value:
     return _update(math, x, mv(math, a, vector), **factors)
 
 
-@rule(aten.addr)
+@rule(aten.addr, axes=labelled("self: m n, vec1: m, vec2: n -> m n"))
 def addr(math: Math, x: Value, a: Value, b: Value, **factors: Any) -> Value:
     return _update(math, x, a.unsqueeze(-1) * b, **factors)
 

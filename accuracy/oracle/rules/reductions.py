@@ -9,34 +9,35 @@ from typing import Any
 import torch
 
 from accuracy.oracle.rules.algebra import Dims, Math, reduced_dims
+from accuracy.oracle.rules.axes import along
 from accuracy.oracle.rules.casts import cast
 from accuracy.oracle.rules.elementary import logaddexp
-from accuracy.oracle.rules.table import aten, existing, rule
+from accuracy.oracle.rules.table import aten, existing, fusible, rule
 from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 DType = torch.dtype | None
 
 
-@rule(aten.sum)
+@rule(aten.sum, axes=along)
 def total(
     math: Math, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
 ) -> Value:
     return math.sum(cast(math, x, dtype), dim, keepdim)
 
 
-@rule(aten.nansum)
+@rule(aten.nansum, axes=along)
 def nansum(math: Math, x: Value, dim: Dims, keepdim: bool, *, dtype: DType = None) -> Value:
     return total(math, math.where(math.isnan(x), 0.0, x), dim, keepdim, dtype=dtype)
 
 
-@rule(aten.mean)
+@rule(aten.mean, axes=along)
 def mean(
     math: Math, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
 ) -> Value:
     return math.mean(cast(math, x, dtype), dim, keepdim)
 
 
-@rule(aten.prod)
+@rule(aten.prod, axes=along)
 def product(
     math: Math, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
 ) -> Value:
@@ -48,17 +49,17 @@ def trace(math: Math, x: Value) -> Value:
     return math.sum(x.move(torch.diagonal))
 
 
-@rule(aten.amax)
+@rule(aten.amax, axes=along)
 def amax(math: Math, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return math.amax(x, dim, keepdim)
 
 
-@rule(aten.amin)
+@rule(aten.amin, axes=along)
 def amin(math: Math, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return math.amin(x, dim, keepdim)
 
 
-@rule(aten.aminmax)
+@rule(aten.aminmax, axes=along)
 def aminmax(math: Math, x: Value, dim: Dims = None, keepdim: bool = False) -> tuple[Value, Value]:
     return math.amin(x, dim, keepdim), math.amax(x, dim, keepdim)
 
@@ -68,12 +69,12 @@ def _tested_dims(x: Discrete, dim: Dims) -> Any:
     return tuple(range(len(x.shape))) if dim is None else dim
 
 
-@rule(aten.any)
+@rule(aten.any, axes=along)
 def any_of(math: Math, x: Discrete, dim: Dims = None, keepdim: bool = False) -> Discrete:
     return x.any(_tested_dims(x, dim), keepdim)
 
 
-@rule(aten.all)
+@rule(aten.all, axes=along)
 def all_of(math: Math, x: Discrete, dim: Dims = None, keepdim: bool = False) -> Discrete:
     return x.all(_tested_dims(x, dim), keepdim)
 
@@ -82,7 +83,7 @@ def squared_size(math: Math, x: Value) -> Value:
     return math.square(x.real) + math.square(x.imag) if isinstance(x, Complex) else x * x
 
 
-@rule(aten.var_mean.correction)
+@rule(aten.var_mean.correction, axes=along)
 def var_mean(
     math: Math, x: Value, dim: Dims, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
@@ -93,23 +94,23 @@ def var_mean(
     return variance, centre.reshape(*variance.shape)
 
 
-@rule(aten.std_mean.correction)
+@rule(aten.std_mean.correction, axes=along)
 def std_mean(math: Math, x: Value, dim: Dims, **options: Any) -> tuple[Value, Value]:
     variance, centre = var_mean(math, x, dim, **options)
     return math.sqrt(variance), centre
 
 
-@rule(aten.var.correction)
+@rule(aten.var.correction, axes=along)
 def var(math: Math, x: Value, dim: Dims, **options: Any) -> Value:
     return var_mean(math, x, dim, **options)[0]
 
 
-@rule(aten.std.correction)
+@rule(aten.std.correction, axes=along)
 def std(math: Math, x: Value, dim: Dims, **options: Any) -> Value:
     return std_mean(math, x, dim, **options)[0]
 
 
-@rule(aten.linalg_vector_norm, aten.norm)
+@rule(aten.linalg_vector_norm, aten.norm, axes=along)
 def vector_norm(
     math: Math, x: Value, order: float | None = 2, dim: Dims = None, keepdim: bool = False
 ) -> Value:
@@ -142,7 +143,7 @@ def renorm(math: Math, x: Value, order: float, dim: int, largest: Value) -> Valu
     return math.where(norm > largest, x * math.stored(largest / (norm + 1e-7)), x)
 
 
-@rule(aten.cumsum)
+@rule(aten.cumsum, axes=along)
 def cumsum(math: Math, x: Value, dim: int, *, dtype: DType = None) -> Value:
     return math.cumsum(cast(math, x, dtype), dim)
 
@@ -158,12 +159,12 @@ def scan(math: Math, combine: Callable[[Value, Value], Value], x: Value, dim: in
     return x.movedim(-1, dim)
 
 
-@rule(aten.cumprod)
+@rule(aten.cumprod, axes=along)
 def cumprod(math: Math, x: Value, dim: int, *, dtype: DType = None) -> Value:
     return scan(math, lambda a, b: a * b, cast(math, x, dtype), dim)
 
 
-@rule(aten.logcumsumexp, aten._logcumsumexp)
+@rule(aten.logcumsumexp, aten._logcumsumexp, axes=along)
 def logcumsumexp(math: Math, x: Value, dim: int) -> Value:
     if isinstance(x, Complex):
         math.caveats.add("ambiguous")  # as in logaddexp
@@ -171,7 +172,7 @@ def logcumsumexp(math: Math, x: Value, dim: int) -> Value:
     return scan(math, lambda a, b: logaddexp(math, a, b), x, dim)
 
 
-@rule(aten.logsumexp)
+@rule(aten.logsumexp, axes=along)
 def logsumexp(math: Math, x: Value, dim: Dims, keepdim: bool = False) -> Value:
     peak = math.amax(x.real, dim, True)
     peak = math.where(math.isinf(peak), 0.0, peak)
@@ -179,31 +180,49 @@ def logsumexp(math: Math, x: Value, dim: Dims, keepdim: bool = False) -> Value:
     return logarithm + peak.reshape(*logarithm.shape)
 
 
-@rule(aten._softmax)
+@fusible
+def softmax_of_rows(math: Math, x: Value, safe: bool) -> list[Value]:
+    """If `safe`, a row that is masked throughout gives zeros."""
+    peak = math.amax(x, -1, True)
+    weights = math.exp(x - peak)
+    result = math.stored(weights) / math.sum(weights, -1, True)
+    return [math.where(math.equal(peak, -inf), 0.0, result) if safe else result]
+
+
+@fusible
+def log_softmax_of_rows(math: Math, x: Value) -> list[Value]:
+    shifted = x - math.amax(x, -1, True)
+    return [math.stored(shifted) - math.log(math.sum(math.exp(shifted), -1, True))]
+
+
+def _by_rows(x: Value, dim: int, of_rows: Callable[[Value], list[Value]]) -> Value:
+    if not x.ndim:
+        return of_rows(x.reshape(1))[0].reshape()
+    return of_rows(x.movedim(dim, -1))[0].movedim(-1, dim)
+
+
+@rule(aten._softmax, axes=along)
 def softmax(math: Math, x: Value, dim: int, half_to_float: bool = False) -> Value:
-    weights = math.exp(x - math.amax(x, dim, True))
-    return math.stored(weights) / math.sum(weights, dim, True)
+    return _by_rows(x, dim, lambda rows: softmax_of_rows(math, rows, False))
 
 
-@rule(aten._safe_softmax)
+@rule(aten._safe_softmax, axes=along)
 def safe_softmax(math: Math, x: Value, dim: int) -> Value:
-    """Softmax, but zero in a row that is masked throughout."""
-    return math.where(math.equal(math.amax(x, dim, True), -inf), 0.0, softmax(math, x, dim))
+    return _by_rows(x, dim, lambda rows: softmax_of_rows(math, rows, True))
 
 
-@rule(aten._log_softmax)
+@rule(aten._log_softmax, axes=along)
 def log_softmax(math: Math, x: Value, dim: int, half_to_float: bool = False) -> Value:
-    shifted = x - math.amax(x, dim, True)
-    return math.stored(shifted) - math.log(math.sum(math.exp(shifted), dim, True))
+    return _by_rows(x, dim, lambda rows: log_softmax_of_rows(math, rows))
 
 
-@rule(aten._softmax_backward_data)
+@rule(aten._softmax_backward_data, axes=along)
 def softmax_backward(math: Math, gradient: Value, y: Value, dim: int, dtype_of_input: Any) -> Value:
     weighted = math.stored(gradient * y)
     return weighted - math.stored(y * math.sum(weighted, dim, True))
 
 
-@rule(aten._log_softmax_backward_data)
+@rule(aten._log_softmax_backward_data, axes=along)
 def log_softmax_backward(
     math: Math, gradient: Value, y: Value, dim: int, dtype_of_input: Any
 ) -> Value:

@@ -19,17 +19,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from accuracy import internals
-from accuracy.oracle.program import substitute
+from accuracy.oracle.program import Step, collect, substitute
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.values import Discrete, Value
+from accuracy.oracle.rules.values import Complex, Discrete, Real, Value
+
+if TYPE_CHECKING:
+    from accuracy.oracle.rules.axes import Axes
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,6 +62,18 @@ class Rule:
     verbatim: bool = False
     #: The function's limits in its first argument, where its formula gives NaN.
     limits: Mapping[float, float] = field(default_factory=dict)
+    #: It is a product of matrices at heart, as convolution and attention are.
+    product: bool = False
+    #: It adds or subtracts two terms, so a chain of such steps may go in any order.
+    adds: bool = False
+    #: How a step can be cut; see `axes.py`. A pointwise rule needs none, and others stay whole.
+    axes: Axes | None = None
+    #: For a step that sums up its rows at the end: steps that give its outputs, and can be cut.
+    split: Callable[[Step], Sequence[Step]] | None = None
+    #: The elements of its largest inner tensor, if that may outgrow its operands and results.
+    holds: Callable[[Step], int] | None = None
+    #: It goes through that tensor block by block, wherever no graph is kept for Arb.
+    streams: bool = False
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -140,6 +155,26 @@ def rule(*ops: Any, **options: Any) -> Callable[[F], F]:
 
 
 pointwise = functools.partial(rule, pointwise=True)
+
+
+def fusible(function: F) -> F:
+    """A piece of rules that an arithmetic may do in one go, under this name in its `fused`.
+
+    The function stays the meaning, and serves wherever the arithmetic has no such entry or the
+    entry returns None.
+    """
+
+    @functools.wraps(function)
+    def run(math: Math, *arguments: Any) -> Any:
+        fused = math.arithmetic.fused.get(function.__name__)
+        values = collect(arguments, Value)
+        if fused and all(x.shape.numel() and not isinstance(x, Complex) for x in values):
+            results = fused(math.arithmetic, *substitute(arguments, Real, lambda x: x.data))
+            if results is not None:
+                return [None if x is None else Real(math, x) for x in results]
+        return function(math, *arguments)
+
+    return cast(F, run)
 
 
 def formulas(table: Mapping[Any, Callable[..., Any]]) -> None:

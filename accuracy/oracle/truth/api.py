@@ -10,11 +10,13 @@ from torch import Tensor
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.tiles.tiling import Tiling
 from accuracy.oracle.truth.formula import by_formula
 from accuracy.oracle.truth.rerun import by_rerun
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.settling import by_rules
-from accuracy.oracle.truth.solver import plain_settings
+from accuracy.oracle.truth.solver import Solver, plain_settings
+from accuracy.oracle.truth.tiled import Truth
 
 Oracle = str | Callable[..., Any]
 
@@ -70,9 +72,22 @@ def settle(
     check_options(oracle, casts)
     if oracle == "float64":
         return by_rerun(program, inputs)
-    with plain_settings():
-        if callable(oracle):
+    if callable(oracle):
+        with plain_settings():
             return by_formula(program, oracle, inputs)
-        return by_rules(
-            program, casts, measured, inputs, use_mpmath=oracle == "mpmath", escalate=escalate
-        )
+    use_mpmath = oracle == "mpmath"
+    if inputs is None:
+        return Truth(
+            Tiling(program), casts, measured, use_mpmath=use_mpmath, escalate=escalate
+        ).whole()
+    with plain_settings():
+        return by_rules(Solver(program, casts, use_mpmath, inputs), measured, escalate=escalate)
+
+
+def truth_of(
+    tiling: Tiling, oracle: Oracle, casts: str, measured: Sequence[Sequence[Tensor]]
+) -> Truth:
+    """`settle`, for those who take the results tile by tile."""
+    by_other_means = oracle == "float64" or callable(oracle)
+    given = settle(tiling.program, oracle, casts) if by_other_means else None
+    return Truth(tiling, casts, measured, use_mpmath=oracle == "mpmath", given=given)

@@ -134,6 +134,18 @@ class Part:
             for name, column in zip(("value", "residual", "radius"), balls.unbind(1), strict=True):
                 self._write(name, places[found], column)
 
+    def within(self, slack: float) -> Tensor:
+        """Which of the open positions have a radius under `slack`."""
+        return (self.radius[self.open] < slack).cpu()
+
+    def fall_back(self, places: Tensor, value: Tensor, radius: Tensor) -> None:
+        """Settle for these balls, at those of the places that are still open."""
+        still = torch.isin(places, self.open)
+        if still.any():
+            self._write("value", places[still], value[still])
+            self._write("radius", places[still], radius[still])
+            self._open = [self.open[~torch.isin(self.open, places)]]
+
     def close(self) -> None:
         """Mark what is still open as unknown."""
         if count := len(self.open):

@@ -14,21 +14,28 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.trace import RANDOM
+from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.tiles.tiling import with_float64
 from accuracy.oracle.truth.draft import Draft, zeros
 from accuracy.oracle.truth.result import Precise
 
 
 def _widened(x: Any) -> Any:
+    """In float64, and so on the CPU if its device has none."""
+    if isinstance(x, torch.device):
+        return with_float64(x)
     dtype = x.dtype if isinstance(x, Tensor) else x
     if not (dtype.is_floating_point or dtype.is_complex):
-        return x
+        return x.to(with_float64(x.device)) if isinstance(x, Tensor) else x
     wide = torch.complex128 if dtype.is_complex else torch.float64
-    return x.detach().to(wide).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else wide
+    if not isinstance(x, Tensor):
+        return wide
+    return x.detach().to(with_float64(x.device)).to(wide).requires_grad_(x.requires_grad)
 
 
 def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
     def run(step: Step, args: Any, kwargs: Any) -> Any:
-        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype, _widened)
+        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype | torch.device, _widened)
         return step.op(*args, **kwargs)
 
     return program.replay(inputs, run)
@@ -40,9 +47,14 @@ def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
     args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _widened, arguments)
     with isolated(fn, program.mutated, inputs=arguments):
         try:
-            fn = copy.deepcopy(fn).double() if isinstance(fn, torch.nn.Module) else fn
+            if isinstance(fn, torch.nn.Module):
+                fn = copy.deepcopy(fn)
+                fn = (
+                    fn if all(x.is_cpu or x.is_cuda for x in fn.parameters()) else fn.cpu()
+                ).double()
             return [x.detach().clone() for x in tensors_of(fn(*args, **kwargs))]
         except Exception as error:
+            raise_if_out_of_memory(error, "fn in float64")
             if program.undefined:
                 raise AccuracyError(
                     f'fn raised {describe(error)} in float64; use oracle="auto"'
@@ -71,8 +83,8 @@ def _unchecked(ref: Ref, result: Tensor) -> Precise:
 
 
 def _unknown(ref: Ref, result: Tensor, reason: str) -> Precise:
-    draft = Draft(ref, result.shape, result.device)
+    draft = Draft(ref, result.shape, with_float64(result.device))
     draft.reason = reason
     for part in draft.parts:
         part.leave(torch.arange(result.numel()))
-    return draft.finish(None, result.device)
+    return draft.finish(None, with_float64(result.device))

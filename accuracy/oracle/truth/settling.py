@@ -3,84 +3,106 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from accuracy.floats import format_of
+from accuracy.floats import format_of, ulp
 from accuracy.oracle.evaluation.estimates import Estimates
 from accuracy.oracle.evaluation.evaluate import Outcome
 from accuracy.oracle.evaluation.intervals import Intervals
 from accuracy.oracle.limits import Limits, current_limits
 from accuracy.oracle.program import Program, Ref, tensors_of
+from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.values import Discrete
+from accuracy.oracle.tiles.tiling import with_float64
 from accuracy.oracle.truth.bulk import settle_in_bulk
-from accuracy.oracle.truth.draft import SHARE_OF_ERROR, Draft
+from accuracy.oracle.truth.draft import SHARE_OF_ERROR, SHARE_OF_ULP, Draft
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.solver import Output, Solver, component, flat
 
-_CPU = torch.device("cpu")
 #: Elements of an elementwise program in one interval pass: a CPU works within its cache.
 _CHUNK = {"cpu": 2**16, "cuda": 2**24}
 # Intervals widen by 3 to 5 bits at each matrix product, so after this many they settle nothing.
 _DEEP = 8
 # A deep program is estimated if Arb would need more than this share of the effort.
 _SHARE_FOR_DEEP = 0.1
-_PRODUCTS = ("mm", "matmul", "linear", "convolution", "attention")
+# In a large program, this share of the effort goes to elements that are nearly settled.
+_SHARE_FOR_NEAR_ZEROS = 0.01
 
 
 def by_rules(
-    program: Program,
-    casts: str,
+    solver: Solver,
     measured: Sequence[Sequence[Tensor]],
-    inputs: Sequence[Tensor] | None,
     *,
-    use_mpmath: bool,
     escalate: bool,
+    deep: bool = False,
+    part: bool = False,
 ) -> list[Precise]:
-    """With `escalate`, intervals settle only the elements that they know exactly."""
+    """With `escalate`, intervals settle only the elements that they know exactly.
+
+    A `deep` program is only estimated. A `part` is one tile of a larger program.
+    """
+    program, inputs, limits = solver.program, solver.inputs, current_limits()
     shapes, homes = [ref.shape for ref in program.outputs], [ref.device for ref in program.outputs]
-    device, limits = _CPU, current_limits()
+    only_exact = solver.use_mpmath or escalate
     # A sweep, which brings its own inputs, has tried runs already and needs each element's bound.
-    in_bulk = inputs is None and program.is_elementwise and not (use_mpmath or escalate)
+    in_bulk = inputs is None and program.is_elementwise and not only_exact
     if program.is_elementwise:
         inputs = torch.broadcast_tensors(
             *(inputs or [program.leaves[ref] for ref in program.inputs])
         )
         shapes, homes = [inputs[0].shape] * len(shapes), [inputs[0].device] * len(shapes)
-        device, inputs = _with_float64(homes[0]), [x.detach().reshape(-1) for x in inputs]
-    solver = Solver(program, casts, use_mpmath, inputs)
+        flat_inputs = [x.detach().reshape(-1) for x in inputs]
+        solver = replace(solver, inputs=flat_inputs, device=with_float64(homes[0]), run=None)
     drafts = [
         Draft(
             ref,
             shape,
-            device,
+            solver.device,
             [results[index] for results in measured if len(results) == len(shapes)],
         )
         for index, (ref, shape) in enumerate(zip(program.outputs, shapes, strict=True))
     ]
-    only_exact = use_mpmath or escalate
-    deep = not only_exact and _is_too_deep(program, limits)
     if deep:
         for draft in drafts:
-            for part in draft.parts:
-                part.leave(torch.arange(draft.shape.numel()))
-    else:
-        left = settle_in_bulk(solver, drafts) if in_bulk else None
-        _bound(solver, drafts, device, only_exact, left)
-    out_of_effort = not deep and _refine(solver, drafts, limits, only_exact)
-    if deep or (out_of_effort and not only_exact and not program.is_elementwise):
+            for each in draft.parts:
+                each.leave(torch.arange(draft.shape.numel()))
         _estimate(solver, drafts, limits)
-    for draft in drafts if use_mpmath else ():
+    else:
+        _bound(solver, drafts, only_exact, settle_in_bulk(solver, drafts) if in_bulk else None)
+        if any(draft.is_open for draft in drafts):
+            _settle_the_rest(solver, drafts, limits, only_exact, part or solver.is_large)
+    for draft in drafts if solver.use_mpmath else ():
         draft.estimated = "mpmath gives no error bound"
     return [
-        draft.finish(None if deep else Output(solver, index), _with_float64(home))
+        draft.finish(None if deep else Output(replace(solver, run=None), index), with_float64(home))
         for index, (draft, home) in enumerate(zip(drafts, homes, strict=True))
     ]
 
 
-def _with_float64(device: torch.device) -> torch.device:
-    return device if device.type == "cuda" else _CPU
+def _settle_the_rest(
+    solver: Solver, drafts: list[Draft], limits: Limits, only_exact: bool, large: bool
+) -> None:
+    """Among 10⁸ sums a few come so near zero that no float64 bound resolves their last place,
+    and Arb would take seconds over each. Their proved bounds stand, if those are negligible."""
+    if only_exact or solver.program.is_elementwise:
+        _refine(solver, drafts, limits, only_exact)
+        return
+    parts = [(draft, number, x) for draft in drafts for number, x in enumerate(draft.parts)]
+    slacks = [_negligible(draft, number, x.value) if large else 0.0 for draft, number, x in parts]
+    nearly = all(x.within(slack).all() for (*_, x), slack in zip(parts, slacks, strict=True))
+    allowed = replace(limits, effort=limits.effort * _SHARE_FOR_NEAR_ZEROS) if nearly else limits
+    earlier = [
+        (x.open, x.value[x.open], x.radius[x.open], x.within(slack))
+        for (*_, x), slack in zip(parts, slacks, strict=True)
+    ]
+    out_of_effort = _refine(solver, drafts, allowed, only_exact)
+    for (*_, x), (places, value, radius, good) in zip(parts, earlier, strict=True):
+        x.fall_back(places[good], value[good], radius[good])
+    if out_of_effort and any(draft.is_open for draft in drafts):
+        _estimate(solver, drafts, limits)
 
 
 def _note(draft: Draft, outcome: Outcome) -> None:
@@ -90,11 +112,10 @@ def _note(draft: Draft, outcome: Outcome) -> None:
         draft.estimated = "one of its operators has no error bound in Arb"
 
 
-def _bound(
-    solver: Solver, drafts: list[Draft], device: torch.device, only_exact: bool, left: Tensor | None
-) -> None:
+def _bound(solver: Solver, drafts: list[Draft], only_exact: bool, left: Tensor | None) -> None:
     """The first pass, which keeps no graph. It covers the places `left`, or else all."""
     widths = [format_of(draft.ref.dtype).bits for draft in drafts if not draft.ref.is_discrete]
+    device = solver.device
     intervals = Intervals(device, tight=max(widths, default=0) > 16)
     chunks: list[tuple[Tensor | slice | None, int]] = [(None, 0)]
     if solver.program.is_elementwise:
@@ -122,21 +143,25 @@ def _refine(solver: Solver, drafts: list[Draft], limits: Limits, only_exact: boo
     ]
     if not work:
         return False
-    wanted = torch.cat([places for *_, places in work]).unique()
     out_of_effort = False
-    for found in solver.rounds(wanted, limits):
-        for index, draft, number, part, places in work:
-            _note(draft, found.outcomes[index])
-            # Decisions that only Arb could make may have narrowed the intervals.
-            earlier, places = part.take_open(), found.covered(places)
-            part.offer(places, found.enclose(index, number, places), only_exact=only_exact)
-            places = part.take_open()
-            part.leave(earlier)
-            if draft.ref.is_discrete or found.outcomes[index].void:
-                part.leave(places)
-            else:
-                part.accept(places, found.refine(index, number, places, part.judge))
-        out_of_effort = out_of_effort or found.refinement.ran_out_of_effort
+    # The outputs of a large program are cut apart, each around its own elements.
+    for group in [[x] for x in work] if solver.is_large else [work]:
+        wanted = torch.cat([places for *_, places in group]).unique()
+        for found in solver.rounds(wanted, limits, group[0][0]):
+            for index, draft, number, part, places in group:
+                places = found.covered(places)
+                if found.outcomes:
+                    _note(draft, found.outcomes[index])
+                    # Decisions that only Arb could make may have narrowed the intervals.
+                    earlier = part.take_open()
+                    part.offer(places, found.enclose(index, number, places), only_exact=only_exact)
+                    places = part.take_open()
+                    part.leave(earlier)
+                if draft.ref.is_discrete or not found.outcomes or found.outcomes[index].void:
+                    part.leave(places)
+                else:
+                    part.accept(places, found.refine(index, number, places, part.judge))
+            out_of_effort = out_of_effort or found.refinement.ran_out_of_effort
     for draft in drafts:
         draft.reason = draft.reason or (
             _past_effort(limits) if out_of_effort else _past_precision(limits)
@@ -159,10 +184,18 @@ def _past_precision(limits: Limits) -> str:
     )
 
 
+def _negligible(draft: Draft, number: int, values: Tensor) -> float:
+    """A radius that is small beside the roundings of an output's typical element."""
+    fmt = draft.parts[number].format
+    if fmt is None or fmt.bits == 64 or not len(draft.parts[number].open):
+        return 0.0
+    return SHARE_OF_ULP * float(ulp(values.nan_to_num(0, 0, 0).abs().mean(), fmt))
+
+
 def _estimate(solver: Solver, drafts: list[Draft], limits: Limits) -> None:
     """The last pass. An estimate is kept if its radius is small beside eager's mean error."""
-    eager = tensors_of(solver.program.result)
-    for draft, outcome, result in zip(drafts, solver.evaluate(Estimates()), eager, strict=True):
+    eager, outcomes = tensors_of(solver.program.result), solver.evaluate(Estimates(solver.device))
+    for draft, outcome, result in zip(drafts, outcomes, eager, strict=True):
         if not draft.is_open:
             continue
         _note(draft, outcome)
@@ -175,7 +208,9 @@ def _estimate(solver: Solver, drafts: list[Draft], limits: Limits) -> None:
             found = value if isinstance(value, Discrete) else component(value, number).interval()
             if not isinstance(found, Discrete) and solver.inputs is None:
                 error = (
-                    (result.imag if number else result.real).cpu() - found.low / 2 - found.high / 2
+                    (result.imag if number else result.real).to(solver.device)
+                    - found.low / 2
+                    - found.high / 2
                 ).abs()
                 finite = error.isfinite()
                 slack = SHARE_OF_ERROR * float(
@@ -184,17 +219,17 @@ def _estimate(solver: Solver, drafts: list[Draft], limits: Limits) -> None:
             if len(places) == draft.shape.numel():
                 part.offer(slice(0, None), flat(found, draft.shape), slack=slack)
             else:
-                part.offer(places, flat(found, draft.shape, places), slack=slack)
+                part.offer(places, flat(found, draft.shape, places.to(solver.device)), slack=slack)
 
 
-def _is_too_deep(program: Program, limits: Limits) -> bool:
+def is_too_deep(program: Program, limits: Limits) -> bool:
     """Whether intervals would be useless and Arb slow, judged from the shapes alone."""
     if any(not ref.is_discrete and format_of(ref.dtype).bits == 64 for ref in program.outputs):
         return False  # float64 estimates cannot measure float64
     depths: dict[Ref, int] = {}
     effort = 0
     for step in program.steps:
-        is_product = any(word in step.name for word in _PRODUCTS)
+        is_product = bool((rule := find_rule(step.op)) and rule.product)
         depth = max((depths.get(ref, 0) for ref in step.operands), default=0) + is_product
         depths.update(dict.fromkeys(step.outputs, depth))
         if not step.moves:

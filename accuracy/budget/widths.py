@@ -1,0 +1,86 @@
+"""What an upcast in `fn` asks of a kernel: no more than a sound one of the inputs' dtype gives.
+
+People write a reference as `op(x.double()).float()` or `op(q.float(), ...).to(q.dtype)`. A sound
+kernel works in float32, and rounds a product's operands to the half format that they came in.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from accuracy.budget.setting import GRIDS
+from accuracy.floats import Format, format_of
+from accuracy.oracle.program import Program, Ref, Step
+from accuracy.oracle.rules import find_rule
+
+_SINGLE, _DOUBLE = GRIDS[torch.float32], GRIDS[torch.float64]
+
+
+def format_or_exact(dtype: torch.dtype) -> Format:
+    """A step on integers alone has no format; whatever it makes of them is exact."""
+    return format_of(dtype) if dtype.is_floating_point or dtype.is_complex else _DOUBLE
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """The data that a value comes from. Positions and constants have none, and stay wide."""
+
+    narrowest: Format | None = None
+    #: It depends on a float64 input.
+    wide: bool = False
+    #: It is that data still, only moved or widened.
+    untouched: bool = False
+
+
+class Widths:
+    """`whole` is the program that `program` is a part of, whose outputs say what is asked."""
+
+    def __init__(self, program: Program, whole: Program) -> None:
+        self.returned = max(
+            (_bits(ref.dtype) for ref in whole.outputs if not ref.is_discrete), default=0
+        )
+        self.origins = {
+            ref: _Origin(fmt, fmt.bits == 64 and ref in program.inputs, True)
+            for ref in program.leaves
+            if (fmt := GRIDS.get(ref.dtype.to_real()))
+            and (ref.whole_shape or ref in program.inputs)
+        }
+        for step in program.steps:
+            read = [self.origins[ref] for ref in step.operands if ref in self.origins]
+            formats = [x.narrowest for x in read if x.narrowest]
+            narrowest = min(formats, key=lambda fmt: (fmt.bits != 16, fmt.precision), default=None)
+            copies = step.moves or step.name == "aten._to_copy"
+            origin = _Origin(
+                narrowest, any(x.wide for x in read), copies and all(x.untouched for x in read)
+            )
+            self.origins.update((ref, origin) for ref in step.outputs if not ref.is_discrete)
+
+    def of(self, ref: Ref) -> Format:
+        """The format in which a sound kernel holds this value."""
+        fmt, origin = format_or_exact(ref.dtype), self.origins.get(ref, _Origin())
+        narrow = origin.narrowest is not None and origin.narrowest.bits < 64 and not origin.wide
+        return _SINGLE if fmt.bits == 64 and narrow and self.returned < 64 else fmt
+
+    def half(self, ref: Ref) -> Format | None:
+        """The half format that the data behind a wider value came in."""
+        narrowest = self.origins.get(ref, _Origin()).narrowest
+        return narrowest if narrowest and narrowest.bits == 16 and self.of(ref).bits == 32 else None
+
+    def storage(self, step: Step) -> Format:
+        """The format of a step's inner tensors. Attention may round its weights, and an operator
+        between an upcast and a cast back whatever it could without them."""
+        floats = [ref for ref in (*step.outputs, *step.operands) if not ref.is_discrete]
+        if not floats:
+            return _DOUBLE
+        rule, half = find_rule(step.op), self.half(floats[0])
+        if half is None or step.pointwise or step.moves:
+            return self.of(floats[0])
+        read = (self.origins.get(ref) for ref in step.operands if not ref.is_discrete)
+        untouched = all(x is None or x.untouched or not x.narrowest for x in read)
+        return half if (rule and rule.streams) or (untouched and self.returned == 16) else _SINGLE
+
+
+def _bits(dtype: torch.dtype) -> int:
+    return 8 * dtype.to_real().itemsize

@@ -1,0 +1,167 @@
+"""A program's true values tile by tile, and whole only for those who ask."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy.oracle.enclosures.arithmetic import Arithmetic
+from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
+from accuracy.oracle.limits import using
+from accuracy.oracle.program import Program, Ref
+from accuracy.oracle.room import require_room
+from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.tiles.slicing import count, largest_tensor
+from accuracy.oracle.tiles.tiling import Tile, Tiling, with_float64
+from accuracy.oracle.truth.draft import zeros
+from accuracy.oracle.truth.result import Precise
+from accuracy.oracle.truth.settling import by_rules, is_too_deep
+from accuracy.oracle.truth.solver import Output, Solver, plain_settings
+from accuracy.progress import progress
+
+_WEAKEST_FIRST = ("unknown", "unchecked", "estimated", "bounded")
+#: Up to this many elements, an elementwise or a deep program is quicker to settle in one go.
+_AT_ONCE, _BYTES_AT_ONCE = 2**24, 64
+#: Each tile gets its share of the effort, but no less than this.
+_LEAST_SHARE = 0.01
+
+
+class Truth:
+    """`measured` holds the outputs that will be scored: where all are far off, a wider radius
+    will do. Another oracle's results can be `given`, to be cut into the same tiles."""
+
+    def __init__(
+        self,
+        tiling: Tiling,
+        casts: str,
+        measured: Sequence[Sequence[Tensor]] = (),
+        *,
+        use_mpmath: bool = False,
+        escalate: bool = False,
+        given: list[Precise] | None = None,
+    ) -> None:
+        program = tiling.program
+        self.tiling, self.measured, self.escalate = tiling, measured, escalate
+        self.solver = Solver(program, casts, use_mpmath, device=tiling.device)
+        self.deep = not (use_mpmath or escalate) and is_too_deep(program, tiling.limits)
+        self._whole = given
+        self._kept: dict[type, tuple[Math, dict[Ref, Outcome]]] = {}
+        #: For each tile that has been settled, its results without their tensors.
+        self._seen: dict[Tile, list[tuple[str, str, bool]]] = {}
+        if given is None and (tiling.is_whole or self._fits_at_once()):
+            with plain_settings():
+                self._whole = by_rules(self.solver, measured, deep=self.deep, escalate=escalate)
+
+    def _fits_at_once(self) -> bool:
+        tiling = self.tiling
+        if not (self.deep or tiling.program.is_elementwise):
+            return False
+        size = largest_tensor(tiling.program, streamed=False)
+        fits = size * _BYTES_AT_ONCE <= tiling.limits.room(tiling.device)
+        return fits and (self.deep or size <= _AT_ONCE)
+
+    def of(self, tile: Tile) -> list[Precise]:
+        if self._whole is not None:
+            return [_part(self._whole[place], tile) for place in tile.places]
+        assert tile.box is not None
+        program, limits = self.tiling.program, self.tiling.limits
+        share = count(tile.box) / max(program.outputs[tile.places[0]].shape.numel(), 1)
+        solver = replace(self.solver, program=self.tiling.program_of(tile), run=self._run)
+        measured = [[tile.of(outputs[i]) for i in tile.places] for outputs in self.measured]
+        with (
+            plain_settings(),
+            using(replace(limits, effort=limits.effort * max(share, _LEAST_SHARE))),
+        ):
+            found = by_rules(solver, measured, deep=self.deep, escalate=self.escalate, part=True)
+        self._seen[tile] = [(x.status, x.reason, x.tied) for x in found]
+        return found
+
+    def _run(self, program: Program, arithmetic: Arithmetic[Any]) -> list[Outcome]:
+        """One `Math` serves all tiles, since the kept values belong to it."""
+        if type(arithmetic) not in self._kept:
+            math = Math(arithmetic, self.solver.casts)
+            kept = self.tiling.evaluate_kept(lambda part, given: evaluate(part, math, given=given))
+            self._kept[type(arithmetic)] = math, kept
+        math, kept = self._kept[type(arithmetic)]
+        math.arithmetic = arithmetic
+        return evaluate(program, math, given=kept)
+
+    def release(self) -> None:
+        """Drop what the tiles share. It is computed again if it is needed."""
+        self._kept.clear()
+
+    def whole(self) -> list[Precise]:
+        if self._whole is None:
+            self._whole = self._assembled()
+            self.release()
+        return self._whole
+
+    def postponed(self) -> list[Precise]:
+        """Like `whole`, but once every tile has been seen, the tensors wait until they are read."""
+        program = self.tiling.program
+        unseen = any(tile not in self._seen for tile in self.tiling.tiles)
+        if self._whole is not None or unseen or program.borrowed:  # those may change meanwhile
+            return self.whole()
+        return [
+            _Postponed(lambda i=place: self.whole()[i], ref.shape, self._facts(place))  # type: ignore[misc]
+            for place, ref in enumerate(program.outputs)
+        ]
+
+    def _facts(self, place: int) -> dict[str, Any]:
+        facts = (
+            x[tile.places.index(place)] for tile, x in self._seen.items() if place in tile.places
+        )
+        statuses, reasons, ties = zip(*facts, strict=True)
+        status = min(statuses, key=_WEAKEST_FIRST.index)
+        return {
+            "status": status,
+            "reason": reasons[statuses.index(status)],
+            "dtype": self.tiling.program.outputs[place].dtype,
+            "tied": any(ties),
+            "_source": None if self.deep else Output(self.solver, place),
+        }
+
+    def _assembled(self) -> list[Precise]:
+        refs = self.tiling.program.outputs
+        homes = [with_float64(ref.device) for ref in refs]
+        require_room(sum(16 * ref.shape.numel() for ref in refs), homes[0], "the precise result")
+        tensors: list[dict[str, Tensor]] = [{} for _ in refs]
+        for tile in progress(self.tiling.tiles, description="true values", unit="tile"):
+            for place, found in zip(tile.places, self.of(tile), strict=True):
+                for name in ("value", "residual", "radius"):
+                    part = getattr(found, name)
+                    blank = zeros(refs[place].shape, homes[place], part.dtype)
+                    joined = tensors[place].setdefault(name, blank)
+                    if name == "value" or any(part.stride()) or part.numel() == 1:
+                        joined = tensors[place][name] = (
+                            joined if any(joined.stride()) else joined.clone()
+                        )
+                        tile.of(joined).copy_(part)
+        return [Precise(**found, **self._facts(place)) for place, found in enumerate(tensors)]
+
+
+def _part(whole: Precise, tile: Tile) -> Precise:
+    if tile.box is None:
+        return whole
+    value, residual, radius = map(tile.of, (whole.value, whole.residual, whole.radius))
+    return replace(whole, value=value, residual=residual, radius=radius, _source=None)
+
+
+class _Postponed(Precise):
+    """Computes its tensors when one is first read."""
+
+    def __init__(self, compute: Callable[[], Precise], shape: torch.Size, facts: Any) -> None:
+        vars(self).update(facts, _compute=functools.cache(compute), _shape=shape)
+
+    value = property(lambda self: self._compute().value)
+    residual = property(lambda self: self._compute().residual)
+    radius = property(lambda self: self._compute().radius)
+    shape = property(lambda self: self._shape)
+
+    def __reduce__(self) -> Any:
+        return Precise, tuple(getattr(self, field.name) for field in fields(self)[:-1])

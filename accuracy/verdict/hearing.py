@@ -1,0 +1,457 @@
+"""The verdict on one output: its errors against the truth, and then against the budget."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from accuracy.budget import Allowance, Budget
+from accuracy.budget.allowance import one_step
+from accuracy.budget.noisy import UNIFORM, finite, real_parts
+from accuracy.budget.probes import root_mean_square
+from accuracy.errors import AccuracyError
+from accuracy.floats import FORMATS, Format, dtype_name, format_of, round_to_format, ulp
+from accuracy.metrics import Summary, absolute_error, summarize, ulp_error
+from accuracy.metrics.pairs import is_integer
+from accuracy.metrics.summary import merge
+from accuracy.oracle.program import Ref
+from accuracy.oracle.tiles.tiling import Tile
+from accuracy.oracle.truth.result import Precise
+from accuracy.verdict import excuses
+from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Evidence, Sample, independent_count
+from accuracy.verdict.places import Failures, Rows
+
+BY_SEVERITY = ("accurate", "within_budget", "undecided", "inaccurate", "wrong")
+_BY_VALUE = ("element", "spread", "bias")
+_KNOWN = {fmt.dtype for fmt in FORMATS} | {torch.complex32, torch.complex64, torch.complex128}
+_LARGEST = torch.finfo(torch.float64).max
+_REMEDY = "judge its layers or steps apart, as explain does, or in a wider dtype"
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    name: str
+    reason: str = ""
+    #: The test that failed: shape, dtype, special, integer, element, spread, bias, max_ulp or
+    #: unknown.
+    test: str = ""
+    #: The share of elements whose budget exceeds their value.
+    unconstrained: float = 0.0
+    count: int = 0
+    #: The elements that fail one by one, if any do.
+    beyond: Tensor | None = None
+    #: The element that is worst against the budget.
+    index: tuple[int, ...] | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.name in BY_SEVERITY[:2]
+
+
+class Hearing:
+    """Takes `actual` tile by tile: first a `look`, and then if need be it is `weigh`ed.
+
+    Errors under `atol` are ignored, `max_ulp` replaces the budget, and the weaknesses of an
+    `eager` result are excused.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        ref: Ref,
+        actual: Tensor,
+        *,
+        atol: float = 0.0,
+        max_ulp: float | None = None,
+        eager: Tensor | None = None,
+    ) -> None:
+        self.budget, self.ref, self.atol, self.max_ulp = budget, ref, atol, max_ulp
+        self.actual, self.eager = actual.detach().to_dense(), eager
+        self.mismatch = _mismatch(actual, ref, budget.working_dtype)
+        self.sample = Sample(ref.shape)
+        #: For each tile, the figures of the output, and of what is left of it to judge.
+        self._summaries: list[tuple[Summary, Summary]] = []
+        self._true_sample: list[Tensor] = []
+        self._weighed: set[Tile] = set()
+        self._special, self._beyond = Failures(ref.shape), Failures(ref.shape)
+        self._example = self._unknown_reason = self._gap = ""
+        self._tied = self._unmodelled = self._checked = self._rejects_zeros = False
+        self._saturated = self._unknown = self._free = self._differing = 0
+
+    @functools.cached_property
+    def format(self) -> Format:
+        own, wanted = format_of(self.actual.dtype), format_of(self.ref.dtype)
+        return own if own.bits < wanted.bits else wanted
+
+    @property
+    def summary(self) -> Summary | None:
+        """None if the output has another shape, or a dtype that is no known format."""
+        return _merged([x for x, _ in self._summaries]) if self._summaries else None
+
+    @functools.cached_property
+    def _left(self) -> Summary:
+        return _merged([x for _, x in self._summaries])
+
+    # The errors
+
+    def look(self, tile: Tile, truth: Precise) -> None:
+        if truth.status == "unknown":
+            self._unknown += int((~truth.known).sum())
+            self._unknown_reason = self._unknown_reason or truth.reason
+        self._tied |= truth.tied
+        self._checked = truth.status != "unchecked"
+        if self.actual.shape != self.ref.shape:
+            return
+        given = tile.of(self.actual)
+        if self.mismatch:
+            with contextlib.suppress(AccuracyError):  # a dtype that is no known format
+                self._summaries.append((_summary(tile, given, truth),) * 2)
+            return
+        (actual, saturated), summary = self._to_judge(tile, truth), _summary(tile, given, truth)
+        left = summary if self.eager is None and not saturated else _summary(tile, actual, truth)
+        self._summaries.append((summary, left))
+        self._saturated += saturated
+        if left.special_mismatches:
+            self._note_special_values(tile, actual, truth)
+        if self.max_ulp is not None and left.max_ulp > self.max_ulp:
+            self._beyond.add(tile, self._ulp_errors(actual, truth), self.max_ulp)
+        if not self.ref.is_discrete and self.max_ulp is None and not self._is_large(left):
+            self._true_sample.append(
+                self.sample.of(tile, real_parts(truth.value, truth.value.device))[0]
+            )
+
+    def _to_judge(self, tile: Tile, truth: Precise) -> tuple[Tensor, int]:
+        """A tile of the output, less what is excused, and how many elements are saturated.
+
+        A format without infinities may overflow to its largest value just as well as to NaN.
+        """
+        actual = tile.of(self.actual)
+        if self.eager is not None:
+            actual = excuses.without_shared_errors(actual, tile.of(self.eager), truth)
+        if self.ref.is_discrete or self.format.has_infinity or self.max_ulp is not None:
+            return actual, 0
+        true = truth.value
+        wide = actual.to(true.device).double()
+        overflows = round_to_format(true, self.format).isnan() & (wide * true > 0)
+        saturated = overflows & (wide.abs() == self.format.largest)
+        return wide.masked_fill(saturated, math.nan).to(actual.dtype), int(saturated.sum())
+
+    def _ulp_errors(self, actual: Tensor, truth: Precise) -> Tensor:
+        errors = ulp_error(actual, truth).nan_to_num(0, math.inf)
+        if self.atol:
+            errors = errors.masked_fill(absolute_error(actual, truth) <= self.atol, 0)
+        return errors
+
+    def _note_special_values(self, tile: Tile, actual: Tensor, truth: Precise) -> None:
+        errors = self._ulp_errors(actual, truth)
+        mine, true = (real_parts(x, errors.device) for x in (actual, truth.value))
+        rounded = round_to_format(true, self.format)
+        special = ~(mine.isfinite() & true.isfinite())
+        special &= (mine != rounded) & ~(mine.isnan() & rounded.isnan())
+        before = self._special.worst, self._special.index
+        self._special.add(tile, (errors.isinf() & special.any(-1)).byte(), 0)
+        if before != (self._special.worst, self._special.index):
+            index = tile.local(self._special.index)
+            got, wanted = (x[index].item() for x in (actual, truth.value))
+            self._example = f"such as {got:.6g} for {wanted:.6g}"
+
+    def _is_large(self, summary: Summary) -> bool:
+        return summary.max_ulp > (0 if self.ref.is_discrete else 4 if self.format.bits >= 32 else 1)
+
+    def _may_be_biased(self) -> bool:
+        summary = self._left
+        lean = max(abs(summary.bias_ulp), abs(summary.outward_bias_ulp)) - BIAS_LIMIT
+        scatter = 1.5 * max(summary.max_ulp, 1)  # three standard errors, times √count
+        if not lean > scatter / math.sqrt(max(summary.finite, 1)):
+            return False
+        count = independent_count(torch.cat(self._true_sample), self.ref.shape.numel())
+        return lean > scatter / math.sqrt(count)
+
+    def _may_be_truncated(self) -> bool:
+        """Exact elements, such as a ReLU's zeros, hide a bias in the mean over all of them."""
+        summary = self._left
+        lean = max(abs(summary.bias_ulp), abs(summary.outward_bias_ulp)) * summary.finite
+        misrounded = (1 - summary.correctly_rounded) * summary.count
+        return 0.9 < summary.max_ulp < 1.1 and misrounded >= 16 and lean > 0.9 * misrounded
+
+    @functools.cached_property
+    def _is_suspect(self) -> bool:
+        """Once every tile has been seen: whether the output is not plainly accurate."""
+        return self._is_large(self._left) or (not self.ref.is_discrete and self._may_be_biased())
+
+    def lacks(self, tile: Tile, *, so_far: bool = False) -> bool:
+        """Whether it needs this tile's budget, judging by all the tiles or by those `so_far`."""
+        if (
+            self.mismatch
+            or self.max_ulp is not None
+            or self._special.count
+            or tile in self._weighed
+        ):
+            return False
+        if not self.ref.shape.numel():
+            return False
+        if so_far or self.ref.is_discrete:
+            return bool(self._weighed) or self._is_large(self._summaries[-1][1])
+        return self._is_suspect or self._may_be_truncated()
+
+    # The budget
+
+    def weigh(self, tile: Tile, truth: Precise, budget: Budget, place: int) -> None:
+        """`budget` is the tile's own, among whose outputs this one has that `place`."""
+        self._weighed.add(tile)
+        actual, allowance = self._to_judge(tile, truth)[0], budget.allowance(place)
+        self._gap = self._gap or allowance.gap
+        if self.ref.is_discrete:
+            self._weigh_integers(tile, actual, truth, allowance)
+            return
+
+        def cancels(mask: Tensor) -> bool:
+            found = budget.amplifier(place, mask)
+            return found is not None and found.leaves_noise
+
+        true, error, counted = self._errors(actual, truth)
+        if allowance.gap and self._is_one_step():
+            step = one_step(true, self.ref.dtype)
+            common = step.error.common.abs().to(true.device)
+            allowance = Allowance(step.deviation, common, step.twin - true)
+        size, granted, common = true.abs(), allowance.deviation, allowance.common
+        bounded = counted is None and bool(granted.sum().isfinite())
+        deviation = granted if bounded else self._where_modelled(granted, true, counted)
+        # Whatever the model says, one rounding, or one step of the smallest size, is no fault.
+        least = size.mul(self.format.epsilon * UNIFORM).clamp_(
+            min=max(self.format.smallest_subnormal * UNIFORM, 5e-324)
+        )
+        deviation = torch.maximum(deviation, least, out=least)
+        if self.eager is not None:
+            theirs = self._errors(tile.of(self.eager), truth)[1] / deviation
+            wider = excuses.widening(theirs, true, self.budget.program.is_elementwise)
+            deviation = deviation * wider
+            common = common.where(wider == 1, deviation)
+        # Exact zeros, such as a mask leaves, would only dilute the statistics.
+        used, scores = error.abs().add_(size).sign_(), error / deviation
+        free = ELEMENT_LIMIT * granted > (size if size.shape[-1] == 1 else size.amax(-1, True))
+        if not bounded:
+            used.masked_fill_(deviation.isinf(), 0), scores.nan_to_num_(0, math.inf, -math.inf)
+            free = free if counted is None else free & counted
+        self._free += int(_of_elements(free).count_nonzero())
+        self._beyond.add(tile, _of_elements(scores.abs()), ELEMENT_LIMIT)
+        sample = self.sample.of(tile, true, error, used)
+        parts = used, true, scores, deviation, common, allowance.drift
+        self._evidence.add(*parts, sample[:2, sample[2] > 0])
+        self._rows.add(
+            tile,
+            size / deviation,
+            size,
+            lambda: error.abs() * (error.abs() > ulp(true, self.format)),
+            cancels,
+        )
+
+    @functools.cached_property
+    def _evidence(self) -> Evidence:
+        return Evidence(self.format)
+
+    @functools.cached_property
+    def _rows(self) -> Rows:
+        return Rows(self.ref.shape, self.budget.device)
+
+    def _errors(self, actual: Tensor, truth: Precise) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The true values and the errors, both 0 outside the mask of those that count, if any."""
+        device, counted = self.budget.device, None
+        true, slack = (real_parts(x, device) for x in (truth.value, truth.radius))
+        error = real_parts(actual, device) - true
+        if any(truth.residual.stride()) or truth.residual.numel() == 1:
+            error -= real_parts(truth.residual.to(truth.value.dtype), device)
+        wider = actual.dtype.itemsize > self.ref.dtype.itemsize
+        if wider or not (error.sum() + slack.sum()).isfinite():
+            counted = real_parts(actual, device).isfinite() & true.isfinite()
+            if wider:
+                counted &= round_to_format(true, self.format).isfinite() | (error != 0)
+            true, slack = true.where(counted, 0), finite(slack)
+            error = error.where(counted, 0).clamp_(-_LARGEST, _LARGEST)
+        error -= error.clamp(-slack, slack)
+        return (
+            true,
+            error.masked_fill_(error.abs() <= self.atol, 0) if self.atol else error,
+            counted,
+        )
+
+    def _where_modelled(self, deviation: Tensor, true: Tensor, counted: Tensor | None) -> Tensor:
+        """Where the model has no deviation, that of one step stands in."""
+        unmodelled = deviation.isnan() if counted is None else deviation.isnan() & counted
+        if not unmodelled.any():
+            return deviation.nan_to_num(0, math.inf)
+        self._unmodelled = True
+        least = one_step(true, self.format.dtype).deviation
+        return torch.where(unmodelled, least, deviation.nan_to_num(0, math.inf))
+
+    def _weigh_integers(
+        self, tile: Tile, actual: Tensor, truth: Precise, allowance: Allowance
+    ) -> None:
+        device = allowance.deviation.device
+        errors, true = self._ulp_errors(actual, truth).to(device), truth.value.to(device)
+        self._beyond.add(tile, errors * ~allowance.reaches(actual.to(device), true), 0)
+        self._differing += int(errors.count_nonzero())
+        self._free += 0 if allowance.choice else int(allowance.deviation.isinf().sum())
+        zeros = torch.zeros_like(true)
+        self._rejects_zeros |= bool(((true != zeros) & ~allowance.reaches(zeros, true)).any())
+
+    def _is_one_step(self) -> bool:
+        """A user's formula says that `fn` is one elementwise function, whatever it is made of."""
+        program = self.budget.program
+        shapes = [ref.shape for ref in program.inputs]
+        outside = bool(program.undefined) and self._checked
+        return outside and bool(shapes) and all(x in (self.ref.shape, ()) for x in shapes)
+
+    # The verdict
+
+    def verdict(self) -> Verdict:
+        count = self.ref.shape.numel()
+        verdict = self.mismatch or self._by_its_errors()
+        if verdict.ok and self._unknown:
+            reason = f"{self._share(self._unknown)} no precise value: {self._unknown_reason}"
+            verdict = Verdict("undecided", reason, "unknown")
+        elif self._tied and not self.ref.is_discrete and verdict.test in _BY_VALUE:
+            reason = "a tie was broken on the way, and this result may have broken it another way"
+            verdict = replace(verdict, name="undecided", reason=reason, test="unknown")
+        elif verdict.ok and self._saturated:
+            reason = f"{self._share(self._saturated, 'is', 'are')} saturated"
+            verdict = replace(verdict, name="within_budget", reason=reason)
+        free = (
+            0.0 if verdict.name == "accurate" or self._special.count else self._free / max(count, 1)
+        )
+        return replace(verdict, unconstrained=free, count=count)
+
+    def _share(self, count: int, one: str = "has", several: str = "have") -> str:
+        total = self.ref.shape.numel()
+        return f"{count} of {total} element{'s' * (total != 1)} {one if count == 1 else several}"
+
+    def _by_its_errors(self) -> Verdict:
+        summary = self._left
+        if not summary.count or summary.max_ulp == 0:
+            return Verdict("accurate")
+        if summary.special_mismatches:
+            share = self._share(summary.special_mismatches)
+            reason = f"{share} a wrong or missing NaN or infinity, {self._example}"
+            return _failure("wrong", reason, "special", self._special)
+        if self.max_ulp is not None:
+            return self._against(self.max_ulp)
+        if self.ref.is_discrete:
+            return self._of_integers()
+        verdict = self._of_finite_values() if self._weighed else Verdict("accurate")
+        return Verdict("accurate") if verdict.ok and not self._is_suspect else verdict
+
+    def _against(self, max_ulp: float) -> Verdict:
+        beyond = self._beyond
+        if not self._left.max_ulp > max_ulp:
+            return Verdict("accurate" if self._left.max_ulp <= 1 else "within_budget")
+        if not beyond.count:
+            return Verdict("within_budget", f"every error over {max_ulp:g} ULP is under atol")
+        reason = f"{self._share(beyond.count, 'is', 'are')} off by more than "
+        reason += f"{max_ulp:g} ULP, the worst by {beyond.worst:.3g}"
+        return _failure(
+            "wrong" if self.ref.is_discrete else "inaccurate", reason, "max_ulp", beyond
+        )
+
+    def _of_integers(self) -> Verdict:
+        if not self._differing:
+            return Verdict("within_budget", "every error is under atol")
+        flips = self._share(self._differing, "differs", "differ")
+        if not self._beyond.count:
+            if not self._rejects_zeros and self._differing > max(self.ref.shape.numel() / 4, 3):
+                return _empty(flips)
+            return Verdict("within_budget", f"{flips}, as rounding can flip the decision")
+        if self._gap:
+            return self._without_budget("the integers differ")
+        reason = f"{self._share(self._beyond.count)} a wrong value that no rounding explains"
+        return _failure("wrong", reason, "integer", self._beyond)
+
+    def _of_finite_values(self) -> Verdict:
+        verdict = self._by_tests()
+        if verdict.ok:
+            return _empty(rows) if (rows := self._rows.unjudged()) else verdict
+        if self._is_unrelated():
+            reason = f"the values are unrelated to the truth: {verdict.reason}"
+            return replace(verdict, name="wrong", reason=reason)
+        if self._unmodelled or self._gap:
+            return (
+                verdict
+                if self._is_one_step()
+                else self._without_budget(f"errors reach {self._left.max_ulp:.3g} ULP")
+            )
+        return verdict
+
+    def _by_tests(self) -> Verdict:
+        beyond = self._beyond
+        if beyond.count:
+            excess = beyond.worst / ELEMENT_LIMIT
+            reason = f"{self._share(beyond.count, 'is', 'are')} beyond the budget, "
+            reason += (
+                f"the worst by a factor of {excess:.3g}" if excess < math.inf else "which is 0"
+            )
+            return _failure("inaccurate", reason, "element", beyond)
+        if found := self._evidence.finding():
+            return _failure("inaccurate", found.reason, found.test, beyond)
+        reason = f"errors of up to {self._left.max_ulp:.3g} ULP are what rounding explains"
+        return Verdict("within_budget", reason + (", or are under atol" if self.atol else ""))
+
+    def _is_unrelated(self) -> bool:
+        """Errors of half the signal or more, unless both are dust beside the inputs."""
+        if not self._left.snr_db <= 20 * math.log10(2):
+            return False
+        program = self.budget.program
+        inputs = (program.leaves[ref].to_dense() for ref in program.inputs if ref.dtype in _KNOWN)
+        samples = (x.flatten()[:: Sample(x.shape).step] for x in inputs)
+        scale = max((float(root_mean_square(real_parts(x))) for x in samples), default=0.0)
+        return self._left.rmse > min(scale, 1.0) * max(self.format.epsilon, 2.0**-23) / 2
+
+    def _without_budget(self, what: str) -> Verdict:
+        why = self._gap or "the computation leaves the range of float64"
+        return Verdict(
+            "undecided", f"{what}, and there is no budget to hold that to: {why}", "unknown"
+        )
+
+
+def _failure(name: str, reason: str, test: str, failures: Failures) -> Verdict:
+    return Verdict(
+        name, reason + failures.where(), test, beyond=failures.mask, index=failures.index
+    )
+
+
+def _empty(what: str) -> Verdict:
+    reason = (
+        f"{what}, and rounding in fn could do as much, so that even zeros would pass; {_REMEDY}"
+    )
+    return Verdict("undecided", reason, "unknown")
+
+
+def _mismatch(actual: Tensor, ref: Ref, working_dtype: torch.dtype | None) -> Verdict | None:
+    if actual.shape != ref.shape:
+        reason = f"its shape is {tuple(actual.shape)} where fn's is {tuple(ref.shape)}"
+        return Verdict("wrong", reason, "shape")
+    own, wanted = actual.dtype, ref.dtype
+    alike = {own, wanted} <= _KNOWN and own.is_complex == wanted.is_complex
+    if own == wanted or (alike and (own == working_dtype or own.itemsize > wanted.itemsize)):
+        return None
+    reason = f"its dtype is {dtype_name(own)} where fn's is {dtype_name(wanted)}"
+    return Verdict("wrong", reason, "dtype")
+
+
+def _of_elements(parts: Tensor) -> Tensor:
+    """The larger of each element's components."""
+    return parts[..., 0] if parts.shape[-1] == 1 else parts.amax(-1)
+
+
+def _summary(tile: Tile, actual: Tensor, truth: Precise) -> Summary:
+    summary = summarize(actual, truth)
+    index = summary.worst_index
+    return summary if index is None else replace(summary, worst_index=tile.position(index))
+
+
+def _merged(summaries: list[Summary]) -> Summary:
+    """In the order of their worst elements, of which the first then stands."""
+    return merge(sorted(summaries, key=lambda summary: summary.worst_index or ()))
