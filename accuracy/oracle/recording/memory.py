@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,40 +13,11 @@ from torch import Tensor
 from accuracy.internals import StorageWeakRef
 from accuracy.oracle.program import Ref
 from accuracy.oracle.recording.isolation import as_bytes
+from accuracy.oracle.recording.views import Move, View, are_apart, route
 
 aten = torch.ops.aten
 Emit = Callable[..., Ref]  # (result like, op, *args)
 Leaf = Callable[..., Ref]  # (tensor, reason="")
-
-
-@dataclass(frozen=True)
-class View:
-    """Where a tensor's elements lie in its storage, and how they are read."""
-
-    shape: torch.Size
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    conjugated: bool
-    negated: bool
-
-    @classmethod
-    def of(cls, x: Tensor) -> View:
-        return cls(x.shape, x.stride(), int(x.storage_offset()), x.dtype, x.is_conj(), x.is_neg())
-
-    def like(self, device: torch.device, **changes: Any) -> Ref:
-        return replace(Ref(self.shape, self.dtype, device, self.strides), **changes)
-
-    def positions(self, size: int, device: torch.device) -> Tensor:
-        """The storage index of each element, or of both parts of a complex one."""
-        if not self.dtype.is_complex:
-            return torch.arange(size, device=device).as_strided(
-                self.shape, self.strides, self.offset
-            )
-        strides = (*(2 * stride for stride in self.strides), 1)
-        return torch.arange(size, device=device).as_strided(
-            (*self.shape, 2), strides, 2 * self.offset
-        )
 
 
 @dataclass
@@ -54,13 +26,21 @@ class Contents:
 
     #: Whether it existed before the recording began.
     external: bool
-    writes: list[tuple[View, Ref]] = field(default_factory=list)
+    #: The refs that hold its regions. Where two overlap, the later counts.
+    regions: list[tuple[View, Ref]] = field(default_factory=list)
+    #: The views of it that were read as leaves.
+    found: list[tuple[View, Ref]] = field(default_factory=list)
     #: Views whose ref is known since the last write.
     current: dict[View, Ref] = field(default_factory=dict)
-    #: The whole storage as one flat ref, and how many of the writes it includes.
-    flat: tuple[Ref, int] | None = None
+    #: Every view that was written to.
+    written: set[View] = field(default_factory=set)
     #: Why it can no longer be trusted.
     spoiled: str = ""
+
+    def top(self, view: View) -> int | None:
+        """The place of the last region that may overlap a view."""
+        places = reversed(range(len(self.regions)))
+        return next((k for k in places if not are_apart(self.regions[k][0], view)), None)
 
 
 class Memory:
@@ -74,51 +54,87 @@ class Memory:
     def contents(self, tensor: Tensor, external: bool = True) -> Contents:
         return self._storages.setdefault(storage_key(tensor), Contents(external))
 
+    def was_written(self, tensor: Tensor) -> bool:
+        view = View.of(tensor)
+        written = self.contents(tensor).written if self.knows(tensor) else ()
+        return not all(are_apart(view, other) for other in written)
+
     def alias(self, tensor: Tensor, ref: Ref) -> None:
         self.contents(tensor).current.setdefault(View.of(tensor), ref)
 
     def hold(self, tensor: Tensor, ref: Ref) -> None:
         """An input: other views of its memory are then read through `ref`."""
-        self.contents(tensor).writes.append((View.of(tensor), ref))
+        regions = self.contents(tensor).regions
+        regions.append((View.of(tensor), ref))
+        regions.sort(key=lambda region: region[0].shape.numel())  # a whole goes over its parts
 
     def write(self, tensor: Tensor, ref: Ref) -> None:
         contents, view = self.contents(tensor, external=False), View.of(tensor)
-        covers = tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
-        if covers and tensor.is_contiguous():
-            contents.writes, contents.flat = [], None
-        contents.writes.append((view, ref))
+        contents.written.add(view)
         contents.current = {view: ref}
+        if tensor.is_contiguous() and tensor.nbytes >= tensor.untyped_storage().nbytes():
+            contents.regions = [(view, ref)]
+            return
+        if contents.top(view) is None:
+            intact = [x for x in contents.found if contents.top(x[0]) is None and route(x[0], view)]
+            contents.regions += sorted(intact, key=lambda x: x[0].shape.numel())[-1:]
+        if (place := contents.top(view)) is not None:
+            whole, before = contents.regions[place]
+            moves = route(whole, view)
+            if moves is not None and all(move.op is not aten.expand.default for move in moves):
+                contents.regions[place] = whole, self._put(before, moves, ref)
+                return
+        contents.regions.append((view, ref))
 
     def read(self, tensor: Tensor) -> Ref:
         contents, view = self.contents(tensor), View.of(tensor)
         if contents.spoiled:
             return self._leaf(tensor.detach().clone(), contents.spoiled)
         if view not in contents.current:
-            fresh = not contents.writes or tensor.numel() == 0
-            contents.current[view] = (
-                self._leaf(tensor.detach()) if fresh else self._derive(tensor, contents)
-            )
+            contents.current[view] = self._derive(tensor, contents, view)
         return contents.current[view]
 
-    def _derive(self, tensor: Tensor, contents: Contents) -> Ref:
-        """Gather a view from the flat storage, rebuilt from the writes."""
-        view, device, real = View.of(tensor), tensor.device, tensor.dtype.to_real()
-        if any(written.dtype.to_real() != real for written, _ in contents.writes):
+    def _derive(self, tensor: Tensor, contents: Contents, view: View) -> Ref:
+        place = contents.top(view)
+        if place is None and (contents.external or not contents.regions or not tensor.numel()):
+            contents.found.append((view, self._leaf(tensor.detach())))
+            return contents.found[-1][1]
+        if place is not None:
+            whole, ref = contents.regions[place]
+            if (moves := route(whole, view)) is not None:
+                return functools.reduce(self._moved, moves, ref)
+        return self._gather(tensor, contents, view)
+
+    def _moved(self, ref: Ref, move: Move) -> Ref:
+        return self._emit(move.result.like(ref.device), move.op, ref, *move.args)
+
+    def _put(self, whole: Ref, moves: list[Move], part: Ref) -> Ref:
+        """`whole`, with `part` in the place that the moves lead to."""
+        if not moves:
+            return part
+        move, *others = moves
+        inner = self._put(self._moved(whole, move), others, part) if others else part
+        if move.op is aten.slice.Tensor:
+            return self._emit(replace(whole), aten.slice_scatter.default, whole, inner, *move.args)
+        if move.op is aten.permute.default:
+            back = [move.args[0].index(dim) for dim in range(len(whole.shape))]
+            return self._emit(replace(whole), move.op, inner, back)
+        return self._emit(replace(whole), move.op, inner, list(whole.shape))
+
+    def _gather(self, tensor: Tensor, contents: Contents, view: View) -> Ref:
+        """The last resort: rebuild the flat storage, and take the view by a table of indices."""
+        device, real = tensor.device, tensor.dtype.to_real()
+        if any(written.dtype.to_real() != real for written, _ in contents.regions):
             return self._leaf(
                 tensor.detach().clone(), "memory was written as one dtype and read as another"
             )
-        last, ref = contents.writes[-1]
-        if replace(last, shape=view.shape, strides=view.strides) == view and _same_order(
-            last, view
-        ):
-            return self._emit(Ref.like(tensor), aten.reshape.default, ref, list(view.shape))
         size = tensor.untyped_storage().nbytes() // real.itemsize
-        flat, done = (
-            contents.flat
-            if contents.flat and contents.flat[0].shape[0] == size
-            else (self._blank(tensor, contents, size), 0)
-        )
-        for written, ref in contents.writes[done:]:
+        everything, regions = View(torch.Size([size]), (1,), 0, real), contents.regions
+        if regions[0][0] == everything:
+            flat, regions = regions[0][1], regions[1:]
+        else:
+            flat = self._blank(tensor, contents, size)
+        for written, ref in regions:
             if written.shape.numel():
                 places = self._leaf(written.positions(size, device))
                 flat = self._emit(
@@ -128,7 +144,7 @@ class Memory:
                     [places],
                     self._as_stored(written, ref),
                 )
-        contents.flat = flat, len(contents.writes)
+        contents.regions = [(everything, flat)]
         positions = view.positions(size, device)
         ref = self._emit(
             _contiguous(positions.shape, real, device),
@@ -146,7 +162,7 @@ class Memory:
         if contents.external:
             return self._leaf(as_bytes(tensor)[: size * real.itemsize].view(real))
         untouched = torch.ones(size, dtype=torch.bool, device=tensor.device)
-        for written, _ in contents.writes:
+        for written, _ in contents.regions:
             if written.shape.numel():
                 untouched[written.positions(size, tensor.device)] = False
         zeros = torch.zeros(size, dtype=real, device=tensor.device)
@@ -173,12 +189,3 @@ def storage_key(tensor: Tensor) -> StorageWeakRef:
 
 def _contiguous(shape: Any, dtype: torch.dtype, device: torch.device) -> Ref:
     return replace(Ref.like(torch.empty(shape, dtype=dtype, device="meta")), device=device)
-
-
-def _same_order(a: View, b: View) -> bool:
-    """Whether two views differ only in dimensions of size one."""
-
-    def walk(view: View) -> list[tuple[int, int]]:
-        return [pair for pair in zip(view.shape, view.strides, strict=True) if pair[0] != 1]
-
-    return walk(a) == walk(b)
