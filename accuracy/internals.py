@@ -83,6 +83,12 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not exotic
 
 
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether torch allocated its memory, and no other tensor or array shares it."""
+    storage = tensor.untyped_storage()  # which counts as a user too
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
 def version(tensor: Tensor) -> int:
     """A count of the writes to a tensor, where torch keeps one."""
     return 0 if tensor.is_inference() else tensor._version

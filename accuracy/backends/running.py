@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from accuracy import internals
 from accuracy.backends import devices
 from accuracy.backends.prepared import Failed, Prepared, Skipped, root_cause
 from accuracy.backends.quantization import Quantization
@@ -174,8 +175,9 @@ class Ready:
         def call(*inputs: Any) -> Any:
             with _untouched(self.backend, self.fn, self.protect, (inputs, kwargs)):
                 output = prepared.call(*copy_inputs((inputs, dict(kwargs or {}))))
-                # A kernel may return a buffer that its next call, or the isolation, overwrites.
-                output = pytree.tree_map_only(Tensor, lambda t: t.detach().clone(), output)
+                # Two steps, so that by the second nothing of ours holds the backend's tensors.
+                output = pytree.tree_map_only(Tensor, Tensor.detach, output)
+                output = pytree.tree_map_only(Tensor, _kept, output)
                 if (device := devices.device_of(output)).type == "cuda":
                     torch.cuda.synchronize(device)  # so that a kernel's fault is raised here
                 return output
@@ -312,6 +314,14 @@ def _untouched(
         if isinstance(backend.given, nn.Module):
             stack.enter_context(isolated(backend.given, is_kernel=True))
         yield
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """A kernel may return a buffer that its next call, or the isolation, overwrites."""
+    if not internals.has_plain_memory(tensor) or internals.is_symbolic_zero(tensor):
+        return tensor.clone()
+    plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return tensor if plain and internals.is_sole_owner(tensor) else tensor.clone()
 
 
 def _excuse(error: BaseException) -> Run:

@@ -365,3 +365,42 @@ def test_writing_to_a_narrower_tensor_is_a_cast(write):
     x = torch.tensor([1.001, 2.7, 300.3])
     assert torch.equal(accuracy.precise(fn, x, casts="keep").value, x.bfloat16().double())
     assert torch.equal(accuracy.precise(fn, x).value, x.double())
+
+
+def under_the_plain_kernel(q, k, v, bias):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias.detach())
+
+
+@pytest.mark.parametrize(
+    "fn", [torch.nn.functional.scaled_dot_product_attention, under_the_plain_kernel]
+)
+def test_attention_has_a_true_value_whichever_kernel_it_chose(fn):
+    q, k, v, bias = torch.randn(4, 1, 2, 8, 8, generator=torch.Generator().manual_seed(0))
+    found = accuracy.precise(fn, q, k, v, torch.nn.Parameter(bias))
+    expected = (q.double() @ k.double().mT / math.sqrt(8) + bias).softmax(-1) @ v.double()
+    assert found.status == "bounded"
+    torch.testing.assert_close(found.value, expected, rtol=0, atol=1e-12)
+
+
+def test_an_operator_whose_bits_vary_keeps_its_true_value():
+    calls = []
+
+    @torch.library.custom_op("accuracy_tests::atomic_third", mutates_args=())
+    def atomic_third(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x / 3 if len(calls) > 1 else (x / 3).nextafter(x)
+
+    accuracy.register_rule(atomic_third, lambda x: x / 3)
+    assert accuracy.precise(atomic_third, X).status == "bounded"
+
+
+def test_a_small_write_out_of_sight_is_not_taken_for_rounding():
+    def fn(x):
+        y = x / 3
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(y.mul_, 1.0001).result()
+        return y + 1
+
+    found = accuracy.precise(fn, X)
+    assert (found.status, "outside torch" in found.reason) == ("unknown", True)

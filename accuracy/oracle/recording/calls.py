@@ -146,6 +146,7 @@ class Calls(TorchFunctionMode):
                 *substitute((args, kwargs), Tensor, internals.unwrap)
             )
             refs = tuple(map(Ref.like, outputs))
+            self.trace.parts.update(zip(refs, map(self.trace.read, outputs), strict=True))
             self.trace.add_step(func, args, kwargs, refs, tuple(range(len(refs))))
             for tensor, ref in zip(outputs, refs, strict=True):
                 self.trace.memory.write(tensor, ref)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.oracle.recording.state import keep_state
+from accuracy.oracle.room import require_room
 
 # Memory kept on each side of a view, so that a kernel that reads past it finds the same bytes.
 # It is a multiple of every vector width, so the copy keeps its alignment too.
@@ -37,7 +38,9 @@ def _copy_sharing(tensors: list[Tensor]) -> Iterator[Tensor]:
     """Copies of tensors that share one storage, sharing another."""
     starts, stops = zip(*map(_extent, tensors), strict=True)
     start = max(min(starts) // _MARGIN_BYTES - 1, 0) * _MARGIN_BYTES
-    storage = as_bytes(tensors[0])[start : max(stops) + _MARGIN_BYTES].clone().untyped_storage()
+    memory = as_bytes(tensors[0])[start : max(stops) + _MARGIN_BYTES]
+    require_room(len(memory), memory.device, "a copy of an input")
+    storage = memory.clone().untyped_storage()
     for tensor in tensors:
         offset = int(tensor.storage_offset()) - start // tensor.element_size()
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -86,7 +89,10 @@ def keep_memory(stack: ExitStack, tensor: Tensor) -> None:
 
 def _restore(memory: Tensor, saved: Tensor) -> None:
     storage = memory.untyped_storage()  # which `resize_` or `share_memory_` may have emptied
-    if storage.data_ptr() and storage.nbytes() >= len(saved) and not torch.equal(memory, saved):
+    if not storage.data_ptr() or storage.nbytes() < len(saved):
+        return
+    word = torch.uint8 if len(saved) % 8 else torch.int64
+    if not torch.equal(memory.view(word), saved.view(word)):  # it may be mapped read-only
         memory.copy_(saved)
 
 

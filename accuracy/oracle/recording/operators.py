@@ -13,10 +13,10 @@ from torch import Tensor
 from accuracy import internals
 from accuracy.internals import OpOverload
 from accuracy.oracle.program import Ref, collect, flatten_results
-from accuracy.oracle.recording import functional, shortcuts
+from accuracy.oracle.recording import functional, shortcuts, sizes
 from accuracy.oracle.recording.calls import MOST_NUMBERS, is_inexact
-from accuracy.oracle.recording.memory import View
 from accuracy.oracle.recording.trace import ADVICE, RANDOM, Trace
+from accuracy.oracle.recording.views import View
 from accuracy.oracle.rules import find_rule
 
 aten = torch.ops.aten
@@ -76,6 +76,7 @@ class Operators(internals.TorchDispatchMode):
         )
         for tensor in (*written, *statistics):
             trace.protect(tensor)
+        sizes.check_before(op, args, kwargs)
         drew_random = _watch_generators(trace, op, named)
         quick = trace.quick and shortcuts.applies(op, args)
         trace.took_shortcut = trace.took_shortcut or quick
@@ -84,6 +85,9 @@ class Operators(internals.TorchDispatchMode):
         flat = written or flatten_results(result)
         slots = tuple(slot for slot, x in enumerate(flat) if isinstance(x, Tensor))
         outputs = [flat[slot] for slot in slots]
+        plain = [x for x in outputs if internals.has_plain_memory(x)]
+        made = [x for x in plain if not (internals.is_symbolic_zero(x) or trace.memory.knows(x))]
+        sizes.check_after(op, made)
         if not outputs or torch.Tag.dynamic_output_shape in op.tags:
             trace.look()
         if not outputs:

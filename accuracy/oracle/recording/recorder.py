@@ -13,14 +13,15 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.errors import AccuracyError, describe
-from accuracy.oracle.program import Program, Ref, Slot, collect, needed_steps, tensors_of
-from accuracy.oracle.recording import shortcuts
+from accuracy.oracle.program import Program, Slot, collect, needed_steps, tensors_of
 from accuracy.oracle.recording.calls import Calls
+from accuracy.oracle.recording.checking import as_run, same_values, unreproduced, without_value
 from accuracy.oracle.recording.isolation import copy_inputs, isolated, uncompiled
 from accuracy.oracle.recording.memory import storage_key
 from accuracy.oracle.recording.operators import Operators
 from accuracy.oracle.recording.provenance import Provenance
 from accuracy.oracle.recording.trace import ADVICE, Trace
+from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.rules import all_rules
 
 # Captured tensors are copied, smallest first, up to this many bytes in all. A large model's
@@ -54,18 +55,24 @@ def record(
     try:
         with torch.inference_mode(False), isolated(fn, inputs=originals) as cleanup:
             args, keywords = copy_inputs(originals)
-            program = _trace(
+            program, ran = _trace(
                 fn, args, keywords, cleanup, quick=quick, originals=tensors_of(originals)
             )
     except _Raised as raised:
+        raise_if_out_of_memory(raised.error, "fn")
         raise AccuracyError(f"fn raised {describe(raised.error)}") from raised.error
     except _NeedsEager:
         return record(fn, inputs, kwargs)
+    except (RuntimeError, MemoryError) as error:
+        raise_if_out_of_memory(error, "recording fn")
+        raise
     if not program.outputs:
         kind = type(program.result).__name__
         raise AccuracyError(f"fn returned no tensor (it returned a {kind}); {ADVICE}")
     with torch.inference_mode(False):
-        return _checked(_with_own_leaves(program, tensors_of(originals)), quick)
+        program = _with_own_leaves(program, tensors_of(originals))
+        wrong, reason = unreproduced(replace(ran, leaves=ran.leaves | program.leaves), quick)
+    return without_value(program, wrong, reason) if wrong else program
 
 
 def record_definition(
@@ -78,8 +85,9 @@ def record_definition(
     )
     with torch.inference_mode(False), ExitStack() as cleanup:
         try:
-            return _trace(definition, args, kwargs, cleanup, derived=not trusted)
+            return _trace(definition, args, kwargs, cleanup, derived=not trusted)[0]
         except _Raised as raised:
+            raise_if_out_of_memory(raised.error, "an operator's definition")
             raise AccuracyError(f"raised {describe(raised.error)}") from raised.error
 
 
@@ -101,7 +109,8 @@ def _trace(
     derived: bool = False,
     quick: bool = False,
     originals: Sequence[Tensor] = (),
-) -> Program:
+) -> tuple[Program, Program]:
+    """The program, and the same by the operators that eager ran, none recorded whole."""
     all_rules()  # loaded outside the modes
     scalars = collect((args, kwargs), float)
     trace = Trace(cleanup, Provenance(sys._getframe()), scalars, derived=derived)
@@ -158,7 +167,7 @@ def _trace(
         for x, before in trace.gradients.values()
         if x.grad is not before and storage_key(x) not in own
     ]
-    return Program(
+    program = Program(
         steps,
         inputs,
         outputs,
@@ -170,6 +179,8 @@ def _trace(
         call,
         mutated,
     )
+    ran = needed_steps(as_run(trace.steps, trace.parts), outputs)
+    return program, replace(program, steps=ran, leaves=trace.leaves)
 
 
 def _parted(trace: Trace, original: Tensor, copy: Tensor) -> bool:
@@ -198,78 +209,3 @@ def _with_own_leaves(program: Program, originals: Sequence[Tensor]) -> Program:
         else:
             borrowed.append((leaves[ref], internals.version(leaves[ref])))
     return replace(program, leaves=leaves, borrowed=borrowed)
-
-
-def same_values(a: Tensor, b: Tensor) -> bool:
-    """Equal element by element, with NaN equal to NaN."""
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    if a.layout != torch.strided or b.layout != torch.strided:
-        a, b = a.to_dense(), b.to_dense()
-    if _is_words(a) and _is_words(b):
-        words = (x.detach().view(-1).view(torch.int64) for x in (a, b))
-        if torch.equal(*words):
-            return True
-    if a.dtype.itemsize == 1 and a.is_floating_point():
-        a, b = a.float(), b.float()
-    if a.dtype == torch.complex32:
-        a, b = a.to(torch.complex64), b.to(torch.complex64)
-    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-
-def _is_words(x: Tensor) -> bool:
-    """Whether a tensor is large, and can be read eight bytes at a time."""
-    if x.numel() < 2**16 or not (x.is_floating_point() and internals.has_plain_memory(x)):
-        return False
-    whole = x.nbytes % 8 == 0 and x.storage_offset() * x.itemsize % 8 == 0
-    return whole and x.is_contiguous() and not x.is_neg()
-
-
-def _checked(program: Program, quick: bool) -> Program:
-    """Outputs that a replay does not reproduce were made by something that was not recorded."""
-    expected = tensors_of(program.result)
-    reason = f"a replay does not give fn's result, so it computes outside torch; {ADVICE}"
-
-    def differing(outputs: list[Tensor], others: list[Tensor]) -> list[int]:
-        pairs = enumerate(zip(program.outputs, outputs, others, strict=True))
-        return [
-            place
-            for place, (ref, a, b) in pairs
-            if ref not in program.undefined and not same_values(a, b)
-        ]
-
-    def replay() -> list[Tensor]:
-        return program.replay(eager=shortcuts.call) if quick else program.replay()
-
-    try:
-        replayed = replay()
-        wrong = differing(replayed, expected)
-        if wrong:  # atomic additions give other bits on each run, and LAPACK at each address
-            lapack = any("linalg" in step.name for step in program.steps)
-            varying = wrong if lapack else differing(replayed, replay())
-            wrong = [x for x in wrong if x not in varying or not _is_near(replayed[x], expected[x])]
-    except Exception as error:
-        wrong, reason = (
-            list(range(len(expected))),
-            f"the recorded operators could not be replayed ({describe(error)})",
-        )
-    if not wrong:
-        return program
-    outputs, leaves, undefined = (
-        list(program.outputs),
-        dict(program.leaves),
-        dict(program.undefined),
-    )
-    for place in wrong:
-        ref = outputs[place] = Ref.like(expected[place])
-        leaves[ref], undefined[ref] = (
-            expected[place],
-            next(iter(program.undefined.values()), reason),
-        )
-    return replace(program, outputs=outputs, leaves=leaves, undefined=undefined)
-
-
-def _is_near(a: Tensor, b: Tensor) -> bool:
-    if not (a.is_floating_point() or a.is_complex()):
-        return False
-    return bool((a - b).abs().nan_to_num().max() <= 2**-4 * b.abs().nan_to_num().max())

@@ -39,6 +39,8 @@ class Trace:
         self.undefined: dict[Ref, str] = {}
         #: The float tensors that came from outside, other than a module's own.
         self.strangers: dict[Ref, weakref.ref[Tensor]] = {}
+        #: For each result of a function recorded whole, the ref that its inner steps gave.
+        self.parts: dict[Ref, Ref] = {}
         self.memory = Memory(self.emit, self.leaf)
         self.mutated: dict[Any, Tensor] = {}
         self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
