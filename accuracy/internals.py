@@ -12,7 +12,14 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import (
+    TreeSpec,
+    register_pytree_node,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 __all__ = [
     "OpOverload",
@@ -45,6 +52,17 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 def overload_of(op: Any) -> Any:
     """The operator behind a function made by `torch.library.custom_op`."""
     return getattr(op, "_opoverload", op)
+
+
+def chosen_overload(packet: OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload:
+    """The overload that a call with these arguments reaches."""
+    name = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)  # type: ignore[attr-defined]
+    return getattr(packet, name)
+
+
+def register_container(kind: type, parts: Callable[[Any], list[Any]]) -> None:
+    """Let the tree functions enter a class that is built from its `parts`, in order."""
+    register_pytree_node(kind, lambda x: (parts(x), None), lambda items, _: kind(*items))
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -41,7 +41,7 @@ def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...], dtype: str) -> Prep
 
     def dtypes(run: Callable[..., Any]) -> list[torch.dtype]:
         copies, mode = copy_inputs(inputs), _Dtypes()
-        with isolated(fn), uncompiled(), mode:
+        with isolated(fn, inputs=inputs), uncompiled(), mode:
             run(*copies)
         return mode.seen
 

@@ -12,6 +12,8 @@ from torch.utils import _pytree as pytree
 from accuracy.backends.graph import as_module
 from accuracy.backends.prepared import Failed, Prepared, Skipped
 from accuracy.backends.watching import watch
+from accuracy.oracle.program import Program, Written
+from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
 
@@ -42,21 +44,27 @@ class _Frame:
 
 class _Flat(nn.Module):
     def __init__(
-        self, fn: Callable[..., Any], takes: _Frame, returns: _Frame, state: Sequence[Tensor]
+        self, fn: Callable[..., Any], takes: _Frame, returns: _Frame, program: Program
     ) -> None:
         super().__init__()
         self.fn, self.takes, self.returns = fn, takes, returns
+        self.written = program.written
         # A bound method's weights must be this module's parameters too.
         owner = getattr(fn, "__self__", None)
         self.owner = owner if isinstance(owner, nn.Module) else None
         # As buffers, the captured tensors that fn writes to are restored after each trial run.
         known = {id(buffer) for buffer in self.buffers()}
-        for place, tensor in enumerate(state):
+        for place, tensor in enumerate(program.mutated):
             if id(tensor) not in known and not tensor.requires_grad:
                 self.register_buffer(f"state{place}", tensor)
 
     def forward(self, *tensors: Tensor) -> Tensors:
-        return self.returns.take(self.fn(*self.takes.fill(tensors)))
+        inputs = self.takes.fill(tensors)
+        result = self.fn(*inputs)
+        if self.written:  # returned too, since a runtime may work on copies of its inputs
+            held = held_tensors(inputs, {})
+            result = Written(result, {name: held[name].clone() for name in self.written})
+        return self.returns.take(result)
 
 
 def specialize(compile_: Compile, fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Prepared:
@@ -72,13 +80,15 @@ def specialize(compile_: Compile, fn: Callable[..., Any], inputs: tuple[Any, ...
         returns = _Frame(program.result)
         # A tensor passed twice must not become a single input of the graph.
         examples = [t.detach().requires_grad_(t.requires_grad) for t in takes.take(inputs)]
-        module: nn.Module = _Flat(fn, takes, returns, program.mutated)
+        module: nn.Module = _Flat(fn, takes, returns, program)
         if watch(fn, inputs, program.mutated).differentiates:
             # Tracers cannot follow autograd, so they get the operators that it ran.
+            if program.restated:
+                raise Skipped("the gradient of a custom operator cannot be traced")
             if program.undefined:
                 raise Skipped(f"the gradient cannot be traced: {min(program.undefined.values())}")
             module, examples = as_module(program), [t.detach() for t in examples]
-        with isolated(module):
+        with isolated(module, inputs=inputs):
             inner = compile_(module, copy_inputs(tuple(examples)))
         prepared = inner if isinstance(inner, Prepared) else Prepared(inner)
         return replace(prepared, call=lambda *inputs: returns.fill(inner(*takes.take(inputs))))

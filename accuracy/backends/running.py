@@ -22,8 +22,10 @@ from accuracy.backends.quantization import Quantization
 from accuracy.backends.registry import Recipe, is_built_in, recipe_of
 from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.recording.writes import with_writes
 
 __all__ = ["Backend", "Ready", "Run", "Skipped", "prepare_backend", "resolve", "run_backend"]
 
@@ -55,24 +57,31 @@ class Backend:
         """A callable of such inputs, with no copying or isolation. Either may raise Skipped."""
         bound = dict(kwargs or {})
         prepared = self._prepare(fn, tuple(inputs), bound)
-        return replace(prepared, call=lambda *inputs: prepared.call(inputs, bound), record=None)
+        return replace(prepared, call=lambda *inputs: prepared.call(inputs, bound, ()), record=None)
 
     def _prepare(
         self, fn: Callable[..., Any], inputs: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Prepared:
-        """Like `prepare`, but the result is called with `(inputs, kwargs)`."""
+        """Like `prepare`, but the result is called with `(inputs, kwargs, written)`.
+
+        `written` names the arguments' tensors that are part of the output.
+        """
         if self.name is None:
             given = self.given
             if not callable(given):
-                return Prepared(lambda inputs, kwargs: _as_tensors(given))
-            return Prepared(lambda inputs, kwargs: _as_tensors(given(*inputs, **kwargs)))
+                return Prepared(lambda *_: _as_tensors(given))
+            return Prepared(
+                lambda inputs, kwargs, written: with_writes(
+                    _as_tensors(given(*inputs, **kwargs)), inputs, kwargs, written
+                )
+            )
 
         home = devices.device_of((inputs, kwargs), fn)
         device = self.device or home
         devices.require_device(device)
         away = device.type != home.type or device.index not in (None, home.index)
         # Keyword arguments that hold tensors become inputs, so that no compiler folds them.
-        names = [name for name, value in kwargs.items() if tensors_of(value)]
+        names = [name for name, value in kwargs.items() if held_tensors([value], {})]
         if away:
             fn = devices.move_function(fn, device)
         if kwargs:
@@ -82,10 +91,12 @@ class Backend:
             positional = (*inputs, *(kwargs[name] for name in names))
             return devices.move_tensors(positional, device) if away else positional
 
-        def call(inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        def call(inputs: tuple[Any, ...], kwargs: Mapping[str, Any], written: Sequence[str]) -> Any:
             positional = arguments(inputs, kwargs)
             with self._surroundings(away):
                 output = _as_tensors(inner(*positional))
+            keywords = dict(zip(names, positional[len(inputs) :], strict=True))
+            output = with_writes(output, positional[: len(inputs)], keywords, written)
             return pytree.tree_map_only(Tensor, lambda t: t.to(home), output) if away else output
 
         examples = arguments(inputs, kwargs)
@@ -163,7 +174,8 @@ class Ready:
 
     backend: Backend
     fn: Callable[..., Any]
-    protect: tuple[Tensor, ...]
+    #: The recording of `fn`, which says what it writes to.
+    program: Program | None
     prepared: Prepared | Run  # a Run where preparing failed
 
     def run(self, inputs: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Run:
@@ -172,19 +184,21 @@ class Ready:
         if isinstance(prepared, Run):
             return prepared
 
+        written = self.program.written if self.program else ()
+
         def call(*inputs: Any) -> Any:
-            with _untouched(self.backend, self.fn, self.protect, (inputs, kwargs)):
-                output = prepared.call(*copy_inputs((inputs, dict(kwargs or {}))))
+            with _untouched(self.backend, self.fn, self.program, (inputs, kwargs)):
+                output = prepared.call(*copy_inputs((inputs, dict(kwargs or {}))), written)
                 # Two steps, so that by the second nothing of ours holds the backend's tensors.
-                output = pytree.tree_map_only(Tensor, Tensor.detach, output)
-                output = pytree.tree_map_only(Tensor, _kept, output)
+                output = _map_once(Tensor.detach, output)
+                output = _map_once(_kept, output)
                 if (device := devices.device_of(output)).type == "cuda":
                     torch.cuda.synchronize(device)  # so that a kernel's fault is raised here
                 return output
 
         def record_again() -> Program:
-            with _untouched(self.backend, self.fn, self.protect, (inputs, kwargs)):
-                return record(lambda *args, **kw: prepared.call(args, kw), inputs, kwargs)
+            with _untouched(self.backend, self.fn, self.program, (inputs, kwargs)):
+                return record(lambda *args, **kw: prepared.call(args, kw, ()), inputs, kwargs)
 
         try:
             output = call(*inputs)
@@ -203,21 +217,24 @@ def prepare_backend(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
-    protect: Iterable[Tensor] = (),
+    program: Program | None = None,
 ) -> Ready:
-    """Trace or compile on copies of the inputs. `protect` lists captured tensors that fn writes."""
-    protect = tuple(protect)
+    """Trace or compile on copies of the inputs.
+
+    With `program`, the recording of `fn`, a run's output has what the backend left in the inputs
+    that `fn` writes to, and the captured tensors that `fn` writes to are put back.
+    """
     prepared: Prepared | Run
     try:
         if backend.name is None or (backend.name in ("eager", "refs") and not backend.device):
             # These run nothing yet, so the copies can be spared.
             prepared = backend._prepare(fn, tuple(inputs), dict(kwargs or {}))
         else:
-            with _untouched(backend, fn, protect, (inputs, kwargs)):
+            with _untouched(backend, fn, program, (inputs, kwargs)):
                 prepared = backend._prepare(fn, *copy_inputs((tuple(inputs), dict(kwargs or {}))))
     except (Exception, SystemExit) as error:
         prepared = _excuse(error)
-    return Ready(backend, fn, protect, prepared)
+    return Ready(backend, fn, program, prepared)
 
 
 def run_backend(
@@ -225,14 +242,14 @@ def run_backend(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
-    protect: Iterable[Tensor] = (),
+    program: Program | None = None,
 ) -> Run:
     """Prepare and run once.
 
     >>> run_backend(resolve("refs")["refs"], torch.matmul, [torch.eye(2)] * 2).reason
     'torch._refs has no reference for torch.matmul'
     """
-    return prepare_backend(backend, fn, inputs, kwargs, protect).run(inputs, kwargs)
+    return prepare_backend(backend, fn, inputs, kwargs, program).run(inputs, kwargs)
 
 
 def resolve(backends: Any) -> dict[str, Backend]:
@@ -306,14 +323,18 @@ def _backend(label: Any, given: Any) -> Backend:
 
 
 @contextmanager
-def _untouched(
-    backend: Backend, fn: Any, protect: tuple[Tensor, ...], inputs: Any
-) -> Iterator[None]:
+def _untouched(backend: Backend, fn: Any, program: Program | None, inputs: Any) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(isolated(fn, protect, inputs=inputs))
+        stack.enter_context(isolated(fn, program.mutated if program else (), inputs=inputs))
         if isinstance(backend.given, nn.Module):
             stack.enter_context(isolated(backend.given, is_kernel=True))
         yield
+
+
+def _map_once(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """A tensor that is both returned and written stays one tensor."""
+    changed = {key: change(x) for key, x in {id(x): x for x in tensors_of(tree)}.items()}
+    return pytree.tree_map_only(Tensor, lambda x: changed[id(x)], tree)
 
 
 def _kept(tensor: Tensor) -> Tensor:

@@ -36,6 +36,6 @@ class Watch(TorchFunctionMode):
 def watch(fn: Callable[..., Any], inputs: tuple[Any, ...], protect: Iterable[Tensor] = ()) -> Watch:
     """Run `fn` once, on copies of its inputs."""
     copies, seen = copy_inputs(inputs), Watch()
-    with isolated(fn, protect), seen:
+    with isolated(fn, protect, inputs=inputs), seen:
         fn(*copies)
     return seen

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
-from accuracy.internals import OpOverload, TreeSpec, tree_leaves, tree_unflatten, version
+from accuracy.internals import (
+    OpOverload,
+    TreeSpec,
+    register_container,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+    version,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +46,22 @@ class Slot:
     """Where an input tensor stood among `fn`'s arguments."""
 
     requires_grad: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Written:
+    """The result of a call that also wrote to its arguments, with the tensors of both."""
+
+    returned: Any
+    #: By names such as "input 1". One that was also returned is the same object in both.
+    written: dict[str, Any]
+
+
+register_container(Written, lambda x: [x.returned, x.written])
+
+
+def returned_part(result: Any) -> Any:
+    return result.returned if isinstance(result, Written) else result
 
 
 def substitute(tree: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
@@ -133,6 +157,40 @@ def last_uses(steps: Sequence[Step], keep: Iterable[Ref]) -> dict[Step, list[Ref
     return dying
 
 
+@dataclass(frozen=True, eq=False)
+class Look:
+    """Python saw a tensor, and may have branched on it."""
+
+    ref: Ref
+    #: What eager had computed.
+    value: Tensor
+    source: str
+    #: A "value" that fn asked for, or that one of torch's functions read as a "check", can be
+    #: answered otherwise in another run. One that torch read "unseen" cannot, nor the "count" of a
+    #: mask. Of a "shape", the elements do not matter.
+    kind: Literal["value", "check", "unseen", "count", "shape"]
+
+
+@dataclass(frozen=True, eq=False)
+class Looks:
+    """What Python saw of one run that rounding may have changed, by its place among all it saw."""
+
+    seen: Mapping[int, Look]
+    #: The whole run, with the steps behind these values too.
+    program: Program
+    #: Records `fn` again, telling Python other values at some of those places.
+    record_again: Callable[[Mapping[int, Tensor]], Program]
+    #: What checking them found, for each meaning of casts. The parts of a program share it.
+    findings: dict[str, Any] = field(default_factory=dict)
+
+    def values(self) -> Program:
+        """A program whose outputs are the tensors that Python saw."""
+        result = tuple(look.value for look in self.seen.values())
+        outputs = [look.ref for look in self.seen.values()]
+        changes = {"outputs": outputs, "result": result, "structure": tree_flatten(result)}
+        return replace(self.program, **changes).pruned()  # type: ignore[arg-type]
+
+
 Runner = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -142,12 +200,13 @@ class Program:
 
     steps: list[Step]
     inputs: list[Ref]
+    #: The tensors that `fn` returns, and then those that it writes to its arguments.
     outputs: list[Ref]
     #: Inputs, parameters and constants, and the eager values of `undefined` refs.
     leaves: dict[Ref, Tensor]
     #: Why a ref has no precise value: it is random, say, or came from outside torch.
     undefined: Mapping[Ref, str]
-    #: What the recorded eager run returned.
+    #: What the recorded eager run returned: a `Written`, if its writes are outputs too.
     result: Any = field(repr=False)
     structure: tuple[list[Any], TreeSpec] = field(repr=False)
     #: `fn`, and its arguments and keywords, flat, with a slot for each tensor.
@@ -157,6 +216,30 @@ class Program:
     mutated: Sequence[Tensor] = field(default=(), repr=False)
     #: Leaves too large to copy, with the count of writes that each had seen.
     borrowed: Sequence[tuple[Tensor, int]] = field(default=(), repr=False)
+
+    #: What Python saw, until `with_true_branches` has checked it.
+    looks: Looks | None = field(default=None, repr=False)
+    #: Why no output is better than estimated, if none is.
+    estimated: str = ""
+    #: Whether the steps hold definitions where eager ran registered operators.
+    restated: bool = False
+
+    @property
+    def written(self) -> tuple[str, ...]:
+        """The names of the arguments' tensors that are outputs."""
+        return tuple(self.result.written) if isinstance(self.result, Written) else ()
+
+    def pruned(self, also: Iterable[Ref] = ()) -> Program:
+        """Without the steps and leaves that neither the outputs nor these refs need."""
+        targets = [*self.outputs, *also]
+        steps = needed_steps(self.steps, targets)
+        used = {*self.inputs, *targets, *(ref for step in steps for ref in step.operands)}
+        return replace(
+            self,
+            steps=steps,
+            leaves={ref: tensor for ref, tensor in self.leaves.items() if ref in used},
+            undefined={ref: reason for ref, reason in self.undefined.items() if ref in used},
+        )
 
     def check_unchanged(self) -> None:
         if any(version(tensor) != before for tensor, before in self.borrowed):
@@ -177,13 +260,27 @@ class Program:
 
         return tree_unflatten([fill(x) if isinstance(x, Slot) else x for x in leaves], spec)
 
-    def restructure(self, items: Sequence[Any]) -> Any:
-        """One item for each returned tensor, in the structure that `fn` returns."""
+    def restructure(self, items: Sequence[Any], *, with_writes: bool = False) -> Any:
+        """One item for each output, in the structure that `fn` returns.
+
+        Those of its writes stand in for a result without tensors. Otherwise they are left out,
+        or `with_writes` follow the rest: by name in a dict, and else in a tuple.
+        """
         leaves, spec = self.structure
         remaining = iter(items)
-        return tree_unflatten(
+        whole = tree_unflatten(
             [next(remaining) if isinstance(x, Tensor) else x for x in leaves], spec
         )
+        if not isinstance(whole, Written):
+            return whole
+        returned, written = whole.returned, tuple(whole.written.values())
+        if len(written) == len(items):
+            return written if with_writes or len(written) > 1 else written[0]
+        if not with_writes:
+            return returned
+        if isinstance(returned, Mapping):
+            return {**returned, **whole.written}
+        return *(returned if isinstance(returned, list | tuple) else [returned]), *written
 
     @functools.cached_property
     def is_elementwise(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from accuracy.oracle.program import tensors_of
+from accuracy.oracle.program import Written, returned_part, tensors_of
 
 
 class Mismatch(Exception):
@@ -26,7 +26,9 @@ def matched_outputs(given: Any, expected: Any) -> list[Tensor]:
     >>> matched_outputs({"b": 2, "a": 1}, {"a": torch.zeros(()), "b": torch.zeros(())})
     [tensor(1.), tensor(2.)]
     """
-    count = len(tensors_of(expected))
+    if isinstance(expected, Written):
+        return _with_writes(given, expected)
+    given, count = returned_part(given), len(tensors_of(expected))
     if not count:
         return []
     if isinstance(expected, Tensor) and (numbers := _from_numbers(given, expected)) is not None:
@@ -48,6 +50,60 @@ def matched_outputs(given: Any, expected: Any) -> list[Tensor]:
     return found
 
 
+def _with_writes(given: Any, expected: Written) -> list[Tensor]:
+    """A tensor that `fn` both writes and returns must be written, and need not be returned."""
+    if not isinstance(given, Written):
+        given = _finished(given, expected)
+    if missing := [name for name in expected.written if name not in given.written]:
+        raise Mismatch(f"it left no tensor in {missing[0]}, where fn writes one")
+    written = {id(x): given.written[name] for name, x in expected.written.items()}
+    wanted, found = tensors_of(expected.returned), tensors_of(given.returned)
+    others = [x for x in wanted if id(x) not in written]
+    if len(found) == len(others) < len(wanted):
+        remaining = iter(found)
+        found = [written[id(x)] if id(x) in written else next(remaining) for x in wanted]
+    else:
+        found = matched_outputs(given.returned, expected.returned)
+    return [*found, *written.values()]
+
+
+def _finished(given: Any, expected: Written) -> Written:
+    """A finished output lists the writes after the result. Eager's stand in for those it lacks."""
+    wanted, found = tensors_of(expected.returned), tensors_of(given)
+    for names in (list(expected.written), _only_written(expected)):
+        if names and len(found) == len(wanted) + len(names):
+            written = dict(zip(names, found[len(wanted) :], strict=True))
+            is_pair = isinstance(given, list | tuple) and len(given) == len(names) + 1
+            given = given[0] if is_pair else found[: len(wanted)]
+            break
+    else:
+        written = {}
+        if not wanted:
+            count = _tensors(len(expected.written))
+            raise Mismatch(f"it has {_tensors(len(found))} where fn writes {count}")
+    returned = dict(zip(map(id, wanted), matched_outputs(given, expected.returned), strict=True))
+    others = {name: returned.get(id(x), x) for name, x in expected.written.items()}
+    return Written(given, others | written)
+
+
+def _only_written(result: Written) -> list[str]:
+    returned = set(map(id, tensors_of(result.returned)))
+    return [name for name, x in result.written.items() if id(x) not in returned]
+
+
+def unseen_outputs(given: Any, expected: Any) -> dict[int, str]:
+    """The places of the writes that a finished output does not show, with what to say of each."""
+    if isinstance(given, Written) or not isinstance(expected, Written):
+        return {}
+    count, names = len(tensors_of(expected.returned)), _only_written(expected)
+    reason = (
+        "the finished output does not hold it; give (result, *written), or pass the kernel itself"
+    )
+    places = enumerate(expected.written, count)
+    lacks = len(tensors_of(given)) <= count
+    return {place: reason for place, name in places if lacks and name in names}
+
+
 def field_names(result: Any) -> tuple[str, ...]:
     """Those of a named tuple, or of torch's own kind, such as `torch.sort` returns."""
     return getattr(result, "__match_args__", ()) if isinstance(result, tuple) else ()
@@ -57,6 +113,9 @@ def output_paths(result: Any) -> list[str]:
     """Where each tensor lies in a result: "[1]", "['loss']", or "" for a lone tensor."""
     if isinstance(result, Tensor):
         return [""]
+    if isinstance(result, Written):
+        returned = [path or "returned" for path in output_paths(result.returned)]
+        return returned + [f"written to {name}" for name in result.written]
     try:
         leaves = tree_flatten_with_path(result)[0]
     except ValueError:  # a container registered without names for its children

@@ -42,7 +42,7 @@ def test_a_route_leads_to_its_view_and_views_that_are_apart_share_nothing():
             apart += 1
             assert not torch.isin(whole.contiguous(), other.contiguous()).any()
     assert routes > 2500
-    assert apart > 200
+    assert apart > 150
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 
 def _compile(module: nn.Module, tensors: Tensors) -> Callable[..., Sequence[Tensor]]:
     device = device_of(tensors, module)
-    fusion, constants = lower(record(module, tensors))
+    fusion, constants = lower(record(module, tensors, writes=False))
     remote = Remote(_load, fusion, move_tensors(constants, _CPU), str(device))
 
     def call(*tensors: Tensor) -> Sequence[Tensor]:

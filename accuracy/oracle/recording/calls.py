@@ -5,6 +5,7 @@ That is their own scalars, the functions to record whole, and the floats that le
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -22,17 +23,24 @@ from accuracy.oracle.rules import find_rule
 
 _COPIES_OUT = {"item", "tolist", "__float__", "__int__", "__complex__", "__format__"}
 _SHARES_OUT = {"numpy", "__array__", "data_ptr", "__dlpack__"}
+#: These show Python a whole tensor, with no operator that the other mode could see.
+_READS_ALL = {"tolist", "numpy", "__array__"}
 _BACKWARD = {
     function: internals.without_override(function)
     for function in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 }
 #: A tensor of more numbers than this is not searched for literals.
 MOST_NUMBERS = 64
+_DECIMAL = re.compile(r"-?\d+\.\d+(?:e[-+]\d+)?")
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
 def is_inexact(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _is_backward(func: Any, name: str) -> bool:
+    return name in ("backward", "grad") and func in _BACKWARD
 
 
 def _stacked(data: Any, stored: Tensor) -> Tensor:
@@ -51,6 +59,9 @@ class Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs, name = self.trace, kwargs or {}, getattr(func, "__name__", "")
+        trace.strangers.meet(collect((args, kwargs), Tensor))
+        trace.doubt_numbers(collect((args, kwargs), float | complex))
+        trace.differentiates |= _is_backward(func, name) or name == "_make_dual"
         scalars = list(map(float, collect((args, kwargs), float | np.floating)))
         package = trace.provenance.package() if scalars else ""
         # A distribution makes tensors of the user's own numbers, and a window of its coefficients.
@@ -64,8 +75,14 @@ class Calls(TorchFunctionMode):
             trace.escaped.update(array.flatten()[:MOST_NUMBERS].tolist())  # no literals, these
         if name in _SHARES_OUT or name in _COPIES_OUT:
             trace.look()
+        answer = trace.see(args[0]) if name in _READS_ALL else None
+        if name in ("__getitem__", "__setitem__"):
+            self._see_listed(args[1])
         if name in _SHARES_OUT:
             self._share(args[0], name)
+        if op := trace.definitions.find(func, args, kwargs):
+            with self:
+                return trace.definitions.run(op, args, kwargs)
         outer, trace.calling, random_steps = trace.calling, name, trace.random_steps
         assigns = name == "__setitem__" and isinstance(args[2], float)
         trace.assigned = scalars if coefficients or assigns else []
@@ -73,6 +90,14 @@ class Calls(TorchFunctionMode):
             result = self._call(func, name, args, kwargs)
         finally:
             trace.calling = outer
+        if answer is not None:
+            with trace.paused():
+                result = answer.tolist() if name == "tolist" else answer.cpu().numpy().copy()
+        if name == "__get__":
+            trace.strangers.meet(collect(result, Tensor), is_attribute=True)
+        if name == "__repr__" and is_inexact(args[0]):
+            shown = map(float, _DECIMAL.findall(result))
+            trace.printed.update(x for x in shown if not constants.is_round(x))
         if name in _COPIES_OUT and is_inexact(args[0]):
             trace.escape = trace.escape or f"{name.strip('_')}()"
             trace.escaped.update(collect(result, float | int))
@@ -91,12 +116,19 @@ class Calls(TorchFunctionMode):
         return result
 
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name not in ("backward", "grad") or func not in _BACKWARD:
+        if not _is_backward(func, name):
             return func(*args, **kwargs)
         if name == "grad":
             self.trace.differentiated.update(map(id, collect(args[1:2], Tensor)))
         with self:  # hooks and custom backward methods are the user's code too
             return _BACKWARD[func](*args, **kwargs)
+
+    def _see_listed(self, index: Any) -> None:
+        """torch reads the tensors in a list of indices unseen."""
+        for part in index if isinstance(index, tuple) else [index]:
+            for tensor in collect(part, Tensor) if isinstance(part, list | tuple) else ():
+                if tensor.numel() == 1:
+                    self.trace.see(tensor, "unseen")
 
     def _share(self, wrapped: Tensor, name: str) -> None:
         tensor = internals.unwrap(wrapped)

@@ -44,7 +44,7 @@ def as_run(steps: Sequence[Step], parts: Mapping[Ref, Ref]) -> list[Step]:
     return found
 
 
-def unreproduced(program: Program, quick: bool) -> tuple[list[int], str]:
+def unreproduced(program: Program, arguments: Any, quick: bool) -> tuple[list[int], str]:
     """The places of the outputs that cannot be trusted to come from the steps, and why."""
     expected = tensors_of(program.result)
     try:
@@ -57,7 +57,7 @@ def unreproduced(program: Program, quick: bool) -> tuple[list[int], str]:
         far = [place for place in wrong if not _is_near(replayed[place], expected[place])]
         del replayed
         # Atomic additions give other bits on each run, and LAPACK at each address.
-        if wrong and _writes_unseen(program):
+        if wrong and _writes_unseen(program, arguments):
             return wrong, next(iter(program.undefined.values()), _OUTSIDE)
     except Exception as error:
         raise_if_out_of_memory(error, "replaying fn")
@@ -112,8 +112,8 @@ def _checksum(memory: Tensor) -> Tensor:
     return torch.cat([torch.stack(mixed).sum(0), memory[whole:].long()])
 
 
-def _writes_unseen(program: Program) -> bool:
-    args, kwargs = arguments = copy_inputs(program.arguments(with_gradients=True))
+def _writes_unseen(program: Program, originals: Any) -> bool:
+    args, kwargs = arguments = copy_inputs(originals)
     audit = _Audit()
     audit.note(tensors_of(arguments), check=False)
     with isolated(program.function, program.mutated, inputs=arguments):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from accuracy import internals
-from accuracy.oracle.recording.state import keep_state
+from accuracy.oracle.recording.state import keep_contents, keep_state
 from accuracy.oracle.room import require_room
 
 # Memory kept on each side of a view, so that a kernel that reads past it finds the same bytes.
@@ -119,7 +119,8 @@ def isolated(
     """
     with ExitStack() as stack:
         if not is_kernel:
-            objects = (x for x in internals.tree_leaves(inputs) if not isinstance(x, Tensor))
+            objects = [x for x in internals.tree_leaves(inputs) if not isinstance(x, Tensor)]
+            keep_contents(stack, objects)
             keep_state(stack, [fn, *objects])
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

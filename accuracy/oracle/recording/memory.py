@@ -59,6 +59,9 @@ class Memory:
         written = self.contents(tensor).written if self.knows(tensor) else ()
         return not all(are_apart(view, other) for other in written)
 
+    def leaves_of(self, key: StorageWeakRef) -> list[Ref]:
+        return [ref for _, ref in self._storages[key].found] if key in self._storages else []
+
     def alias(self, tensor: Tensor, ref: Ref) -> None:
         self.contents(tensor).current.setdefault(View.of(tensor), ref)
 

@@ -18,10 +18,18 @@ from accuracy.oracle.recording.calls import MOST_NUMBERS, is_inexact
 from accuracy.oracle.recording.trace import ADVICE, RANDOM, Trace
 from accuracy.oracle.recording.views import View
 from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules.custom import definition_of
 
 aten = torch.ops.aten
 
-_ONLY_LOOKS = {"__bool__", "__repr__", "__contains__", "is_nonzero", "allclose", "equal"}
+_ONLY_LOOKS = {"__bool__", "__repr__", "__contains__", "is_nonzero"}
+#: Within these, it is torch that reads an integer, and only to check its range.
+_CHECKS = {"one_hot"}
+#: The operators that answer Python with a bool, as tensors.
+_QUESTIONS: dict[Any, Callable[..., Tensor]] = {
+    aten.equal.default: torch.eq,
+    aten.allclose.default: torch.isclose,
+}
 
 
 class Operators(internals.TorchDispatchMode):
@@ -38,6 +46,15 @@ class Operators(internals.TorchDispatchMode):
                 return self._higher_order(op, args, kwargs)
             if op is aten._local_scalar_dense.default and not isinstance(args[0], Tensor):
                 return args[0]  # a frozen TorchScript constant, which arrives unwrapped
+            definitions = self.trace.definitions
+            if definitions.restating and definition_of(op):
+                if op.namespace != "aten" and any(x.requires_grad for x in collect(args, Tensor)):
+                    definitions.missed = op
+                if definitions.find(op, args, kwargs):
+                    with self:
+                        return definitions.run(op, args, kwargs)
+            if op in _QUESTIONS:
+                return self._ask(op, args, kwargs)
             if find_rule(op) is None and (op.namespace == "prims" or internals.is_composite(op)):
                 with self:
                     result = getattr(op, "impl_aten", op.decompose)(*args, **kwargs)
@@ -45,11 +62,37 @@ class Operators(internals.TorchDispatchMode):
                     return result
             return self._record(op, args, kwargs)
 
+    def _ask(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
+        self.trace.look()
+        result, (a, b) = op(*args, **kwargs), args[:2]
+        plain = internals.has_plain_memory(a) and internals.has_plain_memory(b)
+        if not plain or (op is aten.equal.default and a.shape != b.shape):
+            return result
+        with self:
+            verdict = _QUESTIONS[op](*args, **kwargs).all()
+        answer = self.trace.see(verdict)
+        return result if answer is None else bool(answer)
+
+    def _see_shape(self, op: OpOverload, args: Any, result: Tensor) -> None:
+        """A shape that depends on values shows them to Python, and to every later operator."""
+        packet, counted = op.overloadpacket, []
+        if packet in (aten.index, aten.masked_select):
+            counted = [x for x in collect(args[1:], Tensor) if x.dtype == torch.bool]
+        elif packet in (aten.nonzero, aten.repeat_interleave):
+            counted = collect(args[:1], Tensor)
+        elif not is_inexact(result) or "unique" in op.name():
+            self.trace.see(result, "shape")
+        for x in counted:
+            with self:
+                count = (x != 0 if packet is aten.nonzero else x).sum()
+            self.trace.see(count, "count")
+
     def _higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """An operator that takes functions. `cond` follows the eager run, as Python's `if` does."""
+        """An operator that takes functions. `cond` is a branch, as Python's `if` is."""
         self.trace.look()
         if op.name() == "cond":
-            branch = args[1] if args[0] else args[2]
+            answer = self.trace.see(args[0]) if isinstance(args[0], Tensor) else None
+            branch = args[1] if (args[0] if answer is None else answer) else args[2]
             with self:
                 return branch(*args[3])
         result = op(*args, **kwargs)
@@ -82,6 +125,7 @@ class Operators(internals.TorchDispatchMode):
         trace.took_shortcut = trace.took_shortcut or quick
         with internals.lazy_views_honoured():
             result = shortcuts.call(op, args, kwargs) if quick else op(*args, **kwargs)
+        trace.definitions.note(op, args, kwargs, result)
         flat = written or flatten_results(result)
         slots = tuple(slot for slot, x in enumerate(flat) if isinstance(x, Tensor))
         outputs = [flat[slot] for slot in slots]
@@ -91,14 +135,8 @@ class Operators(internals.TorchDispatchMode):
         if not outputs or torch.Tag.dynamic_output_shape in op.tags:
             trace.look()
         if not outputs:
-            if (
-                op is aten._local_scalar_dense.default
-                and is_inexact(args[0])
-                and trace.calling not in _ONLY_LOOKS
-            ):
-                trace.escape = trace.escape or "item()"
-                trace.escaped.add(result)
-            return result
+            is_item = op is aten._local_scalar_dense.default
+            return self._item(args[0], result) if is_item else result
         pure = functional.pure_twin(op) if written and packet not in functional.FILLS else op
         if drew_random():
             trace.random_steps += 1
@@ -128,7 +166,18 @@ class Operators(internals.TorchDispatchMode):
             if statistics:
                 pure_args = self._update_statistics(pure_args, statistics)
             self._step(pure, pure_args, pure_kwargs, outputs, slots, None if written else args)
+        if torch.Tag.dynamic_output_shape in op.tags:
+            self._see_shape(op, args, outputs[0])
         return result
+
+    def _item(self, tensor: Tensor, number: Any) -> Any:
+        trace = self.trace
+        answer = trace.see(tensor, "check" if trace.calling in _CHECKS else "value")
+        number = number if answer is None else answer.item()
+        if is_inexact(tensor) and trace.calling not in _ONLY_LOOKS:
+            trace.escape = trace.escape or "item()"
+            trace.escaped.add(number)
+        return number
 
     def _step(
         self,
@@ -188,7 +237,7 @@ class Operators(internals.TorchDispatchMode):
         if assigned:  # x[i] = 0.1 has rounded the user's scalar on the way here
             numbers = trace.assigned
         is_array = not tensor.untyped_storage().resizable()
-        if trace.escape and (is_array or numbers is None or trace.is_tainted(numbers)):
+        if (trace.escape and (is_array or numbers is None)) or trace.is_tainted(numbers or []):
             trace.memory.contents(tensor).spoiled = trace.after_escape()
         elif numbers and (assigned or (tensor.ndim == 0 and tensor.dtype == torch.float64)):
             where = {"dtype": tensor.dtype, "device": tensor.device}

@@ -71,9 +71,9 @@ class Provenance:
             frame = frame.f_back
         return ""
 
-    def literals(self) -> set[float]:
+    def literals(self) -> list[float]:
         """The numbers written out in the innermost function of the user's."""
         codes: list[CodeType] = [
             x.f_code for x in self._frames() if not x.f_code.co_filename.startswith(_LIBRARIES)
         ]
-        return {x for code in codes[:1] for x in code.co_consts if isinstance(x, int | float)}
+        return [x for code in codes[:1] for x in code.co_consts if isinstance(x, int | float)]

@@ -1,11 +1,11 @@
-"""Recording a function as a program, and checking that nothing was missed."""
+"""Recording a function as a program."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,16 +13,32 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.errors import AccuracyError, describe
-from accuracy.oracle.program import Program, Slot, collect, needed_steps, tensors_of
+from accuracy.oracle.program import (
+    Looks,
+    Program,
+    Ref,
+    Slot,
+    Step,
+    Written,
+    collect,
+    needed_steps,
+    substitute,
+    tensors_of,
+)
 from accuracy.oracle.recording.calls import Calls
 from accuracy.oracle.recording.checking import as_run, same_values, unreproduced, without_value
+from accuracy.oracle.recording.definitions import Definitions
 from accuracy.oracle.recording.isolation import copy_inputs, isolated, uncompiled
+from accuracy.oracle.recording.looks import doubtful
 from accuracy.oracle.recording.memory import storage_key
 from accuracy.oracle.recording.operators import Operators
 from accuracy.oracle.recording.provenance import Provenance
+from accuracy.oracle.recording.state import captured_tensors
 from accuracy.oracle.recording.trace import ADVICE, Trace
-from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.recording.writes import Before
+from accuracy.oracle.room import NoRoom, raise_if_out_of_memory
 from accuracy.oracle.rules import all_rules
+from accuracy.oracle.rules.custom import definition_of
 
 # Captured tensors are copied, smallest first, up to this many bytes in all. A large model's
 # weights are only referred to, and checked for changes when they are needed later.
@@ -40,10 +56,12 @@ def record(
     kwargs: Mapping[str, Any] | None = None,
     *,
     quick: bool = False,
+    writes: bool = True,
 ) -> Program:
-    """Run `fn` once in eager mode, on copies of its inputs, and return what it did.
+    """Run `fn` in eager mode, on copies of its inputs, and return what it did.
 
     If `quick`, the steps are the same but `Program.result` need not have eager's very bits.
+    Without `writes`, what it writes to its inputs is an output only if it returns no tensor.
     """
     if not callable(fn):
         raise AccuracyError(f"fn must be a function or a module, not {type(fn).__name__}")
@@ -51,28 +69,20 @@ def record(
         raise AccuracyError(
             f"kwargs must be a dict of fn's keyword arguments, not {type(kwargs).__name__}"
         )
-    originals = (tuple(inputs), dict(kwargs or {}))
+    session = _Session(fn, (tuple(inputs), dict(kwargs or {})), writes, quick)
     try:
-        with torch.inference_mode(False), isolated(fn, inputs=originals) as cleanup:
-            args, keywords = copy_inputs(originals)
-            program, ran = _trace(
-                fn, args, keywords, cleanup, quick=quick, originals=tensors_of(originals)
-            )
-    except _Raised as raised:
-        raise_if_out_of_memory(raised.error, "fn")
-        raise AccuracyError(f"fn raised {describe(raised.error)}") from raised.error
+        program, trace = session.run()
     except _NeedsEager:
-        return record(fn, inputs, kwargs)
-    except (RuntimeError, MemoryError) as error:
-        raise_if_out_of_memory(error, "recording fn")
-        raise
+        return record(fn, inputs, kwargs, writes=writes)
     if not program.outputs:
         kind = type(program.result).__name__
-        raise AccuracyError(f"fn returned no tensor (it returned a {kind}); {ADVICE}")
-    with torch.inference_mode(False):
-        program = _with_own_leaves(program, tensors_of(originals))
-        wrong, reason = unreproduced(replace(ran, leaves=ran.leaves | program.leaves), quick)
-    return without_value(program, wrong, reason) if wrong else program
+        raise AccuracyError(
+            f"fn returned no tensor (it returned a {kind}) and wrote to no input; {ADVICE}"
+        )
+    if _needs_definitions(trace, program):
+        definitions = Definitions(restating=True, dtypes=trace.definitions.dtypes)
+        return _restated(replace(session, quick=False, definitions=definitions), program)
+    return session.checked(program, trace)
 
 
 def record_definition(
@@ -85,7 +95,8 @@ def record_definition(
     )
     with torch.inference_mode(False), ExitStack() as cleanup:
         try:
-            return _trace(definition, args, kwargs, cleanup, derived=not trusted)[0]
+            trace = _new_trace(cleanup, args, kwargs, derived=not trusted)
+            return _trace(trace, definition, args, kwargs)
         except _Raised as raised:
             raise_if_out_of_memory(raised.error, "an operator's definition")
             raise AccuracyError(f"raised {describe(raised.error)}") from raised.error
@@ -100,21 +111,108 @@ class _NeedsEager(Exception):
     """A shortcut may have changed what `fn` did."""
 
 
-def _trace(
-    fn: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-    cleanup: ExitStack,
-    *,
-    derived: bool = False,
-    quick: bool = False,
-    originals: Sequence[Tensor] = (),
-) -> tuple[Program, Program]:
-    """The program, and the same by the operators that eager ran, none recorded whole."""
+@dataclass(frozen=True, eq=False)
+class _Session:
+    """A call of the user's, and how it is recorded."""
+
+    fn: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    writes: bool
+    quick: bool
+    definitions: Definitions = field(default_factory=Definitions)
+
+    def run(self, answers: Mapping[int, Tensor] | None = None) -> tuple[Program, Trace]:
+        """Python is told the `answers` in place of the values that it looks at."""
+        try:
+            with torch.inference_mode(False), isolated(self.fn, inputs=self.arguments) as cleanup:
+                args, kwargs = copy_inputs(self.arguments)
+                trace = _new_trace(cleanup, args, kwargs)
+                trace.quick, trace.answers = self.quick, answers or {}
+                trace.definitions = self.definitions
+                return _trace(trace, self.fn, args, kwargs, self), trace
+        except _Raised as raised:
+            raise_if_out_of_memory(raised.error, "fn")
+            raise AccuracyError(f"fn raised {describe(raised.error)}") from raised.error
+        except (RuntimeError, MemoryError) as error:
+            raise_if_out_of_memory(error, "recording fn")
+            raise
+
+    def again(self, answers: Mapping[int, Tensor]) -> Program:
+        return replace(self, quick=False).run(answers)[0]
+
+    def checked(self, program: Program, trace: Trace) -> Program:
+        """With leaves of its own, and without the values that a replay does not reproduce."""
+        with torch.inference_mode(False):
+            program = _with_own_leaves(program, tensors_of(self.arguments), trace.intact)
+            steps = needed_steps(as_run(trace.steps, trace.parts), program.outputs)
+            ran = replace(program, steps=steps, leaves=trace.leaves | program.leaves)
+            wrong, reason = unreproduced(ran, self.arguments, self.quick)
+        if program.looks:
+            whole = program.looks.program
+            whole = replace(whole, leaves=whole.leaves | program.leaves)
+            program = replace(program, looks=replace(program.looks, program=whole))
+        return without_value(program, wrong, reason) if wrong else program
+
+
+def _needs_definitions(trace: Trace, program: Program) -> bool:
+    operators = trace.definitions.operators
+    if any(trace.differentiates or internals.schema(op).is_mutable for op in operators):
+        return True
+    calls = {step.op: step for step in program.steps if step.op in operators}
+    return any(map(_branches, calls.values()))
+
+
+def _branches(step: Step) -> bool:
+    """Whether a registered operator's definition may look at values that it has computed."""
+
+    def example(ref: Ref) -> Tensor:
+        return torch.ones(ref.shape, dtype=ref.dtype, device=ref.device)
+
+    definition = definition_of(step.op)
+    assert definition is not None
+    try:
+        with isolated(definition):
+            examples = substitute((step.args, step.kwargs), Ref, example)
+            return record_definition(definition, *examples, trusted=True).looks is not None
+    except AccuracyError:
+        return True
+
+
+def _restated(session: _Session, eager: Program) -> Program:
+    """The steps of `fn` with definitions for its registered operators, beside eager's result."""
+    everything = range(len(eager.outputs))
+    eager = replace(eager, looks=None)
+    try:
+        program, trace = session.run()
+    except NoRoom:
+        raise
+    except AccuracyError as error:
+        reason = f"with definitions in place of its registered operators, {error}"
+        return without_value(eager, everything, reason)
+    shapes = ([(ref.shape, ref.dtype) for ref in x.outputs] for x in (program, eager))
+    if next(shapes) != next(shapes) or program.written != eager.written:
+        reason = "a registered operator's definition returns or writes other tensors than it does"
+        return without_value(eager, everything, reason)
+    if (op := session.definitions.missed) and trace.differentiates:
+        reason = f"{op} is called where autograd cannot follow its definition, as in TorchScript"
+        return without_value(eager, everything, reason)
+    program = session.checked(program, trace)
+    mutated = [*eager.mutated, *program.mutated]
+    return replace(
+        program, result=eager.result, structure=eager.structure, mutated=mutated, restated=True
+    )
+
+
+def _new_trace(cleanup: ExitStack, args: Any, kwargs: Any, *, derived: bool = False) -> Trace:
     all_rules()  # loaded outside the modes
     scalars = collect((args, kwargs), float)
-    trace = Trace(cleanup, Provenance(sys._getframe()), scalars, derived=derived)
-    trace.quick = quick
+    return Trace(cleanup, Provenance(sys._getframe(1)), scalars, derived=derived)
+
+
+def _trace(
+    trace: Trace, fn: Callable[..., Any], args: Any, kwargs: Any, session: _Session | None = None
+) -> Program:
+    """`session` is None for a definition, which is no call of the user's."""
     tensors = tensors_of((args, kwargs))
     given, layout = internals.tree_flatten((args, kwargs))
     call = [Slot(x.requires_grad) if isinstance(x, Tensor) else x for x in given], layout
@@ -123,64 +221,101 @@ def _trace(
     for tensor, ref in zip(tensors, inputs, strict=True):
         if internals.has_plain_memory(tensor):
             trace.memory.hold(tensor, ref)
+    before = Before(args, kwargs)
+    watch = trace.strangers.watching(captured_tensors(fn)) if session else nullcontext()
     try:
-        with uncompiled(), Calls(trace), Operators(trace):
+        with uncompiled(), watch, Calls(trace), Operators(trace):
             result = fn(*args, **kwargs)
     except Exception as error:
         raise (_NeedsEager if trace.took_shortcut else _Raised(error)) from error
     if trace.looked_after_shortcut:
         raise _NeedsEager
-    if any(_parted(trace, *pair) for pair in zip(originals, tensors, strict=False)):
-        raise AccuracyError(
-            "fn captures a tensor that is also its input, and writes to it or takes its gradient; "
-            "it runs on copies of its inputs, so leave that tensor out of them"
-        )
     if any(x.is_quantized or x.is_meta or x.is_nested for x in tensors_of(result)):
         raise AccuracyError(
             "fn returned a quantized, nested or meta tensor; return plain tensors instead, "
             "as dequantize() and unbind() give"
         )
-    leaves, spec = internals.tree_flatten(result)
+    trace.strangers.meet(tensors_of(result))
+    if session:
+        changed = _changed_unseen(trace, tensors_of(session.arguments), tensors, inputs)
+        if (session.writes or not tensors_of(result)) and (
+            written := before.written(trace.memory, changed)
+        ):
+            result = Written(result, written)
     outputs = [trace.read(tensor) for tensor in tensors_of(result)]
-
-    def keep(tensor: Tensor) -> Tensor:
-        """A result must outlive the restoring of external memory, and not alias a leaf."""
-        shared = internals.has_plain_memory(tensor) and trace.memory.contents(tensor).external
-        return (
-            tensor.detach().clone()
-            if shared or internals.is_symbolic_zero(tensor)
-            else tensor.detach()
-        )
-
-    leaves = [keep(x) if isinstance(x, Tensor) else x for x in leaves]
-    steps = needed_steps(trace.steps, outputs)
-    read = {*outputs, *(ref for step in steps for ref in step.operands)}
-    floats, used = {ref for ref in inputs if not ref.is_discrete}, {*inputs, *read}
-    if floats and floats.isdisjoint(read) and all(step.moves for step in steps):
-        trace.undefined.update(dict.fromkeys(trace.strangers.keys() & read - {*inputs}, _UNSEEN))
-    # A captured tensor outlives the call. One that does not was made during it, out of sight.
-    gone = (ref for ref, tensor in trace.strangers.items() if tensor() is None)
-    trace.undefined.update({ref: trace.undefined.get(ref, _PASSING) for ref in gone})
+    leaves, spec = internals.tree_flatten(result)
+    kept = {id(x): x for x in leaves if isinstance(x, Tensor)}
+    kept = {key: _kept(trace, x) for key, x in kept.items()}
+    leaves = [kept.get(id(x), x) for x in leaves]
     mutated = [tensor for key, tensor in trace.mutated.items() if key not in own]
     mutated += [
         x
-        for x, before in trace.gradients.values()
-        if x.grad is not before and storage_key(x) not in own
+        for x, gradient in trace.gradients.values()
+        if x.grad is not gradient and storage_key(x) not in own
     ]
-    program = Program(
-        steps,
+    _doubt_strangers(trace, inputs, outputs)
+    result = internals.tree_unflatten(leaves, spec)
+    whole = Program(
+        trace.steps,
         inputs,
         outputs,
-        {ref: tensor for ref, tensor in trace.leaves.items() if ref in used},
-        {ref: reason for ref, reason in trace.undefined.items() if ref in used},
-        internals.tree_unflatten(leaves, spec),
+        trace.leaves,
+        trace.undefined,
+        result,
         (leaves, spec),
         fn,
         call,
         mutated,
     )
-    ran = needed_steps(as_run(trace.steps, trace.parts), outputs)
-    return program, replace(program, steps=ran, leaves=trace.leaves)
+    program = whole.pruned()
+    if seen := doubtful(trace.looks, trace.steps, trace.undefined):
+        whole = whole.pruned(look.ref for look in seen.values())
+        again = session.again if session else lambda answers: program
+        return replace(program, looks=Looks(seen, whole, again))
+    return program
+
+
+def _kept(trace: Trace, tensor: Tensor) -> Tensor:
+    """A result must outlive the restoring of external memory, and not alias a leaf."""
+    shared = internals.has_plain_memory(tensor) and trace.memory.contents(tensor).external
+    copy = shared or internals.is_symbolic_zero(tensor)
+    return tensor.detach().clone() if copy else tensor.detach()
+
+
+def _doubt_strangers(trace: Trace, inputs: list[Ref], outputs: list[Ref]) -> None:
+    for ref in trace.strangers.made_unseen(trace.mutated):
+        if ref not in inputs:
+            trace.undefined.setdefault(ref, _PASSING)
+    steps = needed_steps(trace.steps, outputs)
+    read = {*outputs, *(ref for step in steps for ref in step.operands)}
+    floats = {ref for ref in inputs if not ref.is_discrete}
+    # A CUDA graph takes its inputs through captured memory, and leaves its results in more.
+    handed_over = any(x.is_cuda for x in trace.mutated.values()) and any(
+        step.called == "copy_" and floats & {*step.operands} for step in trace.steps
+    )
+    if floats and floats.isdisjoint(read) and (handed_over or all(step.moves for step in steps)):
+        for ref in trace.strangers.read.keys() & read - {*inputs}:
+            trace.undefined.setdefault(ref, _UNSEEN)
+
+
+def _changed_unseen(
+    trace: Trace, originals: list[Tensor], copies: list[Tensor], inputs: list[Ref]
+) -> set[int]:
+    """The identities of the inputs' copies that changed though no operator wrote to them."""
+    found = set()
+    for original, copy, ref in zip(originals, copies, inputs, strict=True):
+        if _parted(trace, original, copy):
+            raise AccuracyError(
+                "fn captures a tensor that is also its input, and writes to it or takes its "
+                "gradient; it runs on copies of its inputs, so leave that tensor out of them"
+            )
+        if ref in trace.undefined or trace.memory.was_written(trace.leaves[ref]):
+            continue
+        if same_values(trace.leaves[ref], original):
+            trace.intact.add(ref)
+        else:
+            found.add(id(copy))
+    return found
 
 
 def _parted(trace: Trace, original: Tensor, copy: Tensor) -> bool:
@@ -193,10 +328,10 @@ def _parted(trace: Trace, original: Tensor, copy: Tensor) -> bool:
     return written or accumulated or id(copy) in trace.differentiated
 
 
-def _with_own_leaves(program: Program, originals: Sequence[Tensor]) -> Program:
+def _with_own_leaves(program: Program, originals: Sequence[Tensor], intact: set[Ref]) -> Program:
     leaves, room = dict(program.leaves), _COPIED_BYTES
     for ref, original in zip(program.inputs, originals, strict=True):
-        if ref not in program.undefined and not same_values(leaves[ref], original):
+        if not (ref in intact or ref in program.undefined or same_values(leaves[ref], original)):
             leaves[ref] = copy_inputs(original).detach()  # something wrote to it unseen
     captured = [ref for ref in leaves if ref not in program.inputs and ref not in program.undefined]
     sizes = {ref: ref.shape.numel() * ref.dtype.itemsize for ref in captured}

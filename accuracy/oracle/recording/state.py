@@ -7,7 +7,7 @@ import functools
 import operator
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from accuracy import internals
+from accuracy.oracle.recording.arguments import walk
 
 _DEPTH, _LONGEST_COLLECTION = 5, 256
 _LIBRARIES = {"torch", "numpy", "mpmath", "accuracy"}
@@ -113,6 +114,25 @@ def _is_ordinary_leaf(x: Tensor | None) -> bool:
     if x is None or nn.parameter.is_lazy(x):
         return False
     return x.is_leaf and internals.unwrap(x) is x and internals.has_plain_memory(x)
+
+
+def captured_tensors(fn: Any) -> list[Tensor]:
+    """The tensors with plain memory that can be found from a function."""
+    found = list(_reachable([fn]))
+    found += [value for x in found for slots in _slots(x) for value in slots.values()]
+    with internals.no_torch_function():
+        return [x for x in found if isinstance(x, Tensor) and _is_ordinary_leaf(x)]
+
+
+def keep_contents(stack: ExitStack, objects: Iterable[Any]) -> None:
+    """Undo assignments inside objects that are passed as they are, such as a cache of keys."""
+    for x in {id(x): x for _, x, _ in walk(list(objects), {})}.values():
+        if isinstance(x, list):
+            stack.callback(x.__setitem__, slice(None), list(x))
+        elif type(x) is dict:
+            stack.callback(_refill, x, dict(x))
+        elif hasattr(x, "__dict__") and not (callable(x) or isinstance(x, Tensor | ModuleType)):
+            stack.callback(_refill, vars(x), dict(vars(x)))
 
 
 def keep_state(stack: ExitStack, roots: Iterable[Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.oracle.enclosures import constants
-from accuracy.oracle.program import Ref, Step, substitute
+from accuracy.oracle.program import Look, Ref, Step, substitute
+from accuracy.oracle.recording.definitions import Definitions
 from accuracy.oracle.recording.isolation import keep_gradient, keep_memory
 from accuracy.oracle.recording.memory import Memory, storage_key
 from accuracy.oracle.recording.provenance import Provenance
+from accuracy.oracle.recording.strangers import Strangers
 from accuracy.oracle.rules import find_rule
 
 RANDOM = "is random"
@@ -37,11 +39,18 @@ class Trace:
         self.steps: list[Step] = []
         self.leaves: dict[Ref, Tensor] = {}
         self.undefined: dict[Ref, str] = {}
-        #: The float tensors that came from outside, other than a module's own.
-        self.strangers: dict[Ref, weakref.ref[Tensor]] = {}
         #: For each result of a function recorded whole, the ref that its inner steps gave.
         self.parts: dict[Ref, Ref] = {}
         self.memory = Memory(self.emit, self.leaf)
+        self.strangers = Strangers(self.memory)
+        self.definitions = Definitions()
+        #: The inputs that are known to hold what they were given.
+        self.intact: set[Ref] = set()
+        #: What Python saw, and what it is to be told instead at some of those places.
+        self.looks: list[Look] = []
+        self.answers: Mapping[int, Tensor] = {}
+        #: Whether a derivative was taken, in either mode.
+        self.differentiates = False
         self.mutated: dict[Any, Tensor] = {}
         self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         #: The identities of the tensors that `autograd.grad` was asked about.
@@ -55,11 +64,24 @@ class Trace:
         #: How a float first left torch, and the single floats that did.
         self.escape = ""
         self.escaped: set[Any] = set()
+        #: The numbers that a `repr` showed.
+        self.printed: set[float] = set()
         #: Whether `shortcuts` may be taken, whether one was, and whether Python then saw a value.
         self.quick = self.took_shortcut = self.looked_after_shortcut = False
 
     def look(self) -> None:
         self.looked_after_shortcut = self.took_shortcut
+
+    def see(self, wrapped: Tensor, kind: Any = "value") -> Tensor | None:
+        """Note that Python sees a tensor. Returns what it is to see instead, if anything."""
+        self.look()
+        with self.paused():
+            tensor = internals.unwrap(wrapped)
+            if tensor is None or tensor.is_meta:
+                return None
+            ref = self.read(tensor)
+            self.looks.append(Look(ref, tensor.detach().clone(), self.provenance.locate()[0], kind))
+        return self.answers.get(len(self.looks) - 1)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -124,7 +146,7 @@ class Trace:
                 self.gradients[id(tensor)] = tensor, tensor.grad
                 keep_gradient(self.cleanup, tensor)
             if tensor.is_floating_point() and not self._is_state(tensor):
-                self.strangers[self.memory.read(tensor)] = weakref.ref(tensor)
+                self.strangers.read[self.memory.read(tensor)] = weakref.ref(tensor)
         return self.memory.read(tensor)
 
     def _is_state(self, tensor: Tensor) -> bool:
@@ -133,7 +155,8 @@ class Trace:
         return isinstance(tensor, torch.nn.Parameter) or any(buffer is tensor for buffer in buffers)
 
     def after_escape(self) -> str:
-        return f"a float left torch through {self.escape} and may have come back; {ADVICE}"
+        route = self.escape or "its repr"
+        return f"a float left torch through {route} and may have come back; {ADVICE}"
 
     def protect(self, tensor: Tensor) -> None:
         """Before a write: memory that the user holds is restored afterwards."""
@@ -159,8 +182,15 @@ class Trace:
     def is_tainted(self, numbers: list[Any]) -> bool:
         """After a float has left torch, only the literals in the user's code are above doubt."""
         if not self.escape:
-            return False
-        innocent = self.provenance.literals() - self.escaped
+            return any(x in self.printed for x in numbers)
+        literals = set(self.provenance.literals())
         return any(
-            not isinstance(x, bool) and x not in innocent and -x not in innocent for x in numbers
+            not isinstance(x, bool) and (self.escaped & {x, -x} or not literals & {x, -x})
+            for x in numbers
         )
+
+    def doubt_numbers(self, numbers: list[Any]) -> None:
+        """A literal is the very object in the code. A number that only equals one was computed."""
+        if self.escape and numbers:
+            literals = set(map(id, self.provenance.literals()))
+            self.escaped.update(x for x in numbers if id(x) not in literals)

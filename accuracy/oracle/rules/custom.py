@@ -20,7 +20,8 @@ def register_rule(op: Any, definition: Callable[..., Any]) -> None:
     """Give a custom operator its meaning, as a torch function with the same arguments.
 
     `op` is what `torch.library.custom_op` returns, an entry of `torch.ops`, or a name such as
-    "mylib::cube". Registering it again replaces the definition.
+    "mylib::cube". Registering it again replaces the definition. Gradients are the definition's,
+    and it writes to the arguments that the operator writes to.
 
     >>> import accuracy
     >>> @torch.library.custom_op("example::cube", mutates_args=())
@@ -45,6 +46,10 @@ def register_rule(op: Any, definition: Callable[..., Any]) -> None:
 
 def registered_rules() -> dict[Any, Callable[..., Any]]:
     return dict(_DEFINITIONS)
+
+
+def definition_of(op: OpOverload) -> Callable[..., Any] | None:
+    return _DEFINITIONS.get(op) or _DEFINITIONS.get(op.overloadpacket)
 
 
 def _operator(op: Any) -> Any:
