@@ -14,6 +14,7 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.program import Program, Ref, Step, collect, last_uses, needed_steps, substitute
 from accuracy.oracle.recording.recorder import record_definition
+from accuracy.oracle.room import NoRoom
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import Definition
@@ -217,6 +218,8 @@ def run_definition(
         program = record_definition(
             definition, *substitute((args, kwargs), Value | Discrete, example), trusted=trusted
         )
+    except NoRoom:
+        raise
     except AccuracyError as error:
         raise NoValue(
             f"no rule gives the meaning of {step.name}, and its definition {error}"

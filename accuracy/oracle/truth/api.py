@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.truth.branches import with_true_branches
 from accuracy.oracle.truth.formula import by_formula
 from accuracy.oracle.truth.rerun import by_rerun
 from accuracy.oracle.truth.result import Precise
@@ -38,7 +40,7 @@ def precise(
     (4.906713927148187e-198, 'bounded')
     """
     check_options(oracle, casts)
-    program = record(fn, inputs, kwargs, quick=True)
+    program = record(fn, inputs, kwargs, quick=True, writes=False)
     return program.restructure(settle(program, oracle, casts))
 
 
@@ -73,6 +75,13 @@ def settle(
     with plain_settings():
         if callable(oracle):
             return by_formula(program, oracle, inputs)
-        return by_rules(
+        program = with_true_branches(program, casts, settle)
+        found = by_rules(
             program, casts, measured, inputs, use_mpmath=oracle == "mpmath", escalate=escalate
         )
+    if not program.estimated:
+        return found
+    return [
+        replace(x, status="estimated", reason=program.estimated) if x.status == "bounded" else x
+        for x in found
+    ]
