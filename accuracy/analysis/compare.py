@@ -17,13 +17,13 @@ from accuracy.errors import AccuracyError
 from accuracy.metrics import Summary, summarize
 from accuracy.metrics.pass_rules import RULES, pass_rules
 from accuracy.metrics.summary import merge
-from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.program import Program, returned_part, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.oracle.recording.recorder import record, same_values
 from accuracy.oracle.truth.api import check_options, settle
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict.judging import Verdict, judge, overall
-from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths
+from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths, unseen_outputs
 from accuracy.verdict.results import Cause, Comparison, Measurement
 from accuracy.verdict.versus import versus_eager
 
@@ -79,7 +79,7 @@ def run_trial(
     arguments = (inputs, dict(kwargs or {}))
     readies, runs = {}, {}
     for label, backend in chosen.items():
-        ready = readies[label] = prepare_backend(backend, fn, *arguments, program.mutated)
+        ready = readies[label] = prepare_backend(backend, fn, *arguments, program)
         eager = label == "eager"
         runs[label] = _run_eager(ready, arguments, program) if eager else ready.run(*arguments)
     # Causes are found later, by when the caller may have changed its own tensors.
@@ -131,7 +131,7 @@ def _run_eager(ready: Ready, arguments: Arguments, program: Program) -> Run:
         return recorded
     run = ready.run(*arguments)
     if run.status == "ran" and _same_outputs(run.output, program.result):
-        return run
+        return replace(run, output=program.result)  # one copy is enough
     try:
         repeats = _same_outputs(record(ready.fn, *arguments).result, program.result)
     except AccuracyError:
@@ -209,11 +209,15 @@ class _Bench:
         if label not in self.outputs:
             verdict = "wrong" if run.status == "ran" else run.status
             reason = self.mismatches.get(label, run.reason)
-            return Measurement(label, verdict, reason, output=run.output, precise=precise)
+            output = returned_part(run.output)
+            return Measurement(label, verdict, reason, output=output, precise=precise)
         outputs = self.outputs[label]
         summaries = [_summary(*pair) for pair in zip(outputs, self.precise, strict=True)]
         budget = self._budget(run)
         verdicts = judge(budget, outputs, self.precise, summaries=summaries, **self.limits)
+        unseen = unseen_outputs(run.output, program.result)
+        for place, reason in unseen.items():
+            verdicts[place], summaries[place] = Verdict("undecided", reason, "unknown"), None
         self.verdicts[label] = verdicts
         mine, eager = (self.access.get(name, _Access()) for name in (label, "eager"))
         subject = Subject(
@@ -247,9 +251,11 @@ class _Bench:
             label,
             whole.name,
             where + whole.reason,
-            merge(measured) if len(measured) == len(parts) else None,
+            merge(measured) if len(measured) == len(parts) - len(unseen) else None,
             program.restructure(outputs),
-            tuple(parts) if isinstance(program.result, Tensor) else program.restructure(parts),
+            tuple(parts)
+            if isinstance(program.result, Tensor)
+            else program.restructure(parts, with_writes=True),
             unconstrained=whole.unconstrained,
             causes=partial(_all_causes, parts),
             versus_eager=partial(self._versus_eager, label, places),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -69,6 +70,8 @@ def write_script(
         else:
             writer.callable("fn", fn, lambda: program)
             run = _RUNS.get(backend.name) or _through_the_package(backend)
+        if program.written and (backend.name is None or backend.name in _RUNS):
+            run += f"\nresult = [result, {', '.join(map(_argument, program.written))}]"
         arguments = _arguments(writer, inputs, kwargs)
     except NoSource:
         raise AccuracyError(
@@ -93,8 +96,15 @@ def _through_the_package(backend: Backend) -> str:
     return (
         "import accuracy  # from torch-accuracy, which prepares this backend\n\n"
         f"name = {backend.label!r}\n"
-        "result = accuracy.compare(fn, *inputs, kwargs=kwargs, backends=[name])[name].output"
+        "measured = accuracy.compare(fn, *inputs, kwargs=kwargs, backends=[name])[name]\n"
+        "result = [part.output for part in measured.parts] or measured.output"
     )
+
+
+def _argument(name: str) -> str:
+    """The source of a tensor with a name such as "input 1" or "input cache.keys"."""
+    key, path = re.split(r"(?=[.[])|$", name.removeprefix("input "), maxsplit=1)
+    return f"inputs[{key}]{path}" if key.isdigit() else f"kwargs[{key!r}]{path}"
 
 
 def _arguments(writer: Writer, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

@@ -54,7 +54,7 @@ def explain(
     if chosen.name == "eager" and chosen.device is None:
         run = Run("ran", program.result)
     else:
-        run = run_backend(chosen, fn, inputs, kwargs, program.mutated)
+        run = run_backend(chosen, fn, inputs, kwargs, program)
     if run.status != "ran":
         return Explanation(chosen.label, f"{run.status}: {run.reason}")
     if run.own_program:

@@ -41,7 +41,7 @@ class Subject:
     def is_eager(self) -> bool:
         """Whether replaying the program is the backend."""
         plain = self.backend.name == "eager" and self.backend.device is None
-        return plain or self.run.own_program is not None
+        return (plain or self.run.own_program is not None) and not self.program.restated
 
     @cached_property
     def live(self) -> dict[Step, list[Ref]]:

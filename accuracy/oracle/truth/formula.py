@@ -49,6 +49,8 @@ def by_formula(
         )
     results = []
     for index, ref in enumerate(program.outputs):
+        if index >= len(program.outputs) - len(program.written):
+            index = program.outputs.index(ref)  # a write that is also returned has one number
         source = _Formula(program, formula, [x.detach().flatten().tolist() for x in columns], index)
         draft, places = (
             Draft(ref, columns[0].shape, torch.device("cpu")),

@@ -14,6 +14,7 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.trace import RANDOM
+from accuracy.oracle.recording.writes import with_writes
 from accuracy.oracle.truth.draft import Draft, zeros
 from accuracy.oracle.truth.result import Precise
 
@@ -35,13 +36,16 @@ def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
 
 
 def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
+    if program.restated:
+        return _replay(program, inputs)
     fn = program.function
     arguments = copy_inputs(program.arguments(inputs, with_gradients=True))
     args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _widened, arguments)
     with isolated(fn, program.mutated, inputs=arguments):
         try:
             fn = copy.deepcopy(fn).double() if isinstance(fn, torch.nn.Module) else fn
-            return [x.detach().clone() for x in tensors_of(fn(*args, **kwargs))]
+            result = with_writes(fn(*args, **kwargs), args, kwargs, program.written)
+            return [x.detach().clone() for x in tensors_of(result)]
         except Exception as error:
             if program.undefined:
                 raise AccuracyError(

@@ -110,7 +110,7 @@ class _Bench:
         options: dict[str, Any],
     ) -> None:
         self.fn, self.backends, self.given, self.options = fn, backends, given, options
-        self.protect = program.mutated
+        self.program = program
         self.trace = _trace(program)
         tensors = tensors_of(given)
         floats = (t for t in tensors if t.is_floating_point() or t.is_complex())
@@ -135,7 +135,7 @@ class _Bench:
             )
 
     def _prepare(self, backend: Backend, arguments: Arguments) -> Ready:
-        return prepare_backend(backend, self.fn, *arguments, self.protect)
+        return prepare_backend(backend, self.fn, *arguments, self.program)
 
     def _prepared_as_given(self, backend: Backend) -> Ready:
         if backend not in self.as_given:
@@ -147,7 +147,7 @@ class _Bench:
     def _ready(self, backend: Backend, case: Case, arguments: Arguments, program: Program) -> Ready:
         if not backend.can_rerun and case.group != "given":
             reason = "a finished output cannot be run on other inputs"
-            return Ready(backend, self.fn, (), Run("skipped", reason=reason))
+            return Ready(backend, self.fn, None, Run("skipped", reason=reason))
         usual = self._prepared_as_given(backend)
         if case.prepared_on is self.given:
             return usual
@@ -162,7 +162,8 @@ class _Bench:
 
     def _measure(self, case: Case, arguments: Arguments, program: Program) -> Iterator[StressRow]:
         readies = {
-            label: self._ready(b, case, arguments, program) for label, b in self.backends.items()
+            label: replace(self._ready(b, case, arguments, program), program=program)
+            for label, b in self.backends.items()
         }
         runs = {label: ready.run(*arguments) for label, ready in readies.items()}
 

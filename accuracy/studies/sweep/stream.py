@@ -128,9 +128,7 @@ class Sweeper:
     def _ready(self) -> dict[str, Ready]:
         job, examples = self.job, self._filled(self.probe)
         return {
-            label: prepare_backend(
-                backend, job.fn, examples, job.kwargs, self.truth.program.mutated
-            )
+            label: prepare_backend(backend, job.fn, examples, job.kwargs, self.truth.program)
             for label, backend in job.backends.items()
         }
 

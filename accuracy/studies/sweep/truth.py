@@ -59,7 +59,7 @@ class Truth:
         casts: str,
     ) -> Truth:
         """Record `fn` on some spread-out inputs, and refuse it unless it is elementwise."""
-        program = record(fn, probe, kwargs)
+        program = record(fn, probe, kwargs, writes=False)
         if len(program.outputs) != 1:
             raise AccuracyError(
                 f"fn returns {len(program.outputs)} tensors, and a sweep measures one; "
@@ -92,7 +92,7 @@ class Truth:
         """The true values, settled well enough to score `results`."""
         options: dict[str, Any] = {"measured": [[x] for x in results], "escalate": escalate}
         if not self.reusable:
-            program = record(self.fn, inputs, self.kwargs)
+            program = record(self.fn, inputs, self.kwargs, writes=False)
             return settle(program, self.oracle, self.casts, **options)[0]
         if self.oracle != "float64" and len(inputs[0]) < _LEAST_FOR_GPU:
             inputs = [x.cpu() for x in inputs]
@@ -168,7 +168,7 @@ def _watch(
         writes.append(not all(map(same_values, args, probe)))
         return result
 
-    run = run_backend(resolve({"fn": watched})["fn"], fn, probe, kwargs, program.mutated)
+    run = run_backend(resolve({"fn": watched})["fn"], fn, probe, kwargs, program)
     return watch.read, any(writes) or run.status != "ran"
 
 
@@ -186,7 +186,7 @@ def _acts_on_each(
         others = [x[source].expand_as(x).clone() for x in probe]
         for other, x in zip(others, probe, strict=True):
             other[kept] = x[kept]
-        run = run_backend(resolve("eager")["eager"], fn, others, kwargs, program.mutated)
+        run = run_backend(resolve("eager")["eager"], fn, others, kwargs, program)
         if run.status == "ran":
             after = tensors_of(run.output)[0]
             if after.shape != before.shape or not same_values(after[kept], before[kept]):
