@@ -1,10 +1,15 @@
 """PyTorch's Python references, `torch._refs`, with no fallback to ATen."""
 
+import functools
 import inspect
+import itertools
 from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._prims.context import TorchRefsMode
 from torch.overrides import TorchFunctionMode
@@ -20,16 +25,53 @@ _Call = tuple[Callable[..., Any], Any, dict[str, Any]]
 #: Methods that take their sizes or dimensions one by one too, as their references do not.
 _VARIADIC = (Tensor.flip, Tensor.new_ones, Tensor.new_zeros, Tensor.new_empty)
 
+#: Functions and methods that PyTorch's tests pair with a reference which has another name, or which
+#: `TorchRefsMode` does not list: each name under `torch`, and its reference under `torch._refs`.
+_PAIRS = """
+    absolute:abs arccos:acos arccosh:acosh arcsin:asin arcsinh:asinh arctan:atan arctan2:atan2
+    arctanh:atanh concat:cat concatenate:cat clip:clamp divide:div fix:trunc frexp:frexp greater:gt
+    greater_equal:ge less:lt less_equal:le moveaxis:movedim multiply:mul negative:neg not_equal:ne
+    row_stack:vstack select_scatter:select_scatter subtract:sub swapaxes:transpose
+    swapdims:transpose logit:special.logit special.psi:digamma special.digamma:digamma
+    special.erf:erf special.erfc:erfc special.erfinv:erfinv special.exp2:exp2 special.expm1:expm1
+    special.gammainc:igamma special.gammaincc:igammac special.gammaln:lgamma special.i0:i0
+    special.log1p:log1p special.logsumexp:logsumexp special.round:round special.sinc:sinc
+    special.xlogy:xlogy group_norm:nn.functional.group_norm layer_norm:nn.functional.layer_norm
+    nn.functional.hardsigmoid:nn.functional.hardsigmoid nn.functional.sigmoid:sigmoid
+    nn.functional.tanh:tanh pixel_shuffle:nn.functional.pixel_shuffle
+    pixel_unshuffle:nn.functional.pixel_unshuffle
+"""
+
+
+@functools.cache
+def _other_references() -> dict[Any, Callable[..., Any]]:
+    found = {}
+    for name, reference in (pair.split(":") for pair in _PAIRS.split()):
+        for owner, suffix in itertools.product((torch, Tensor), ("", "_")):
+            with suppress(AttributeError):  # it is no method, or has no in-place form
+                function = attrgetter(name + suffix)(owner)
+                found[function] = attrgetter(reference + suffix)(torch._refs)
+    return found
+
 
 class _AsFunctions(TorchFunctionMode):
     """`TorchRefsMode` hands a method's arguments unchanged to the function of that name."""
 
+    def __init__(self, note_use: Callable[..., object]) -> None:
+        super().__init__()
+        self.note_use = note_use
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if reference := _other_references().get(func):
+            self.note_use(self, func, reference, args, kwargs or {})
+            return reference(*args, **(kwargs or {}))
         if func in _VARIADIC and len(args) > 1 and isinstance(args[1], int):
             args = (args[0], args[1:])
         elif func is Tensor.where:
             named = dict(zip(("input", "condition", "other"), args, strict=False)) | (kwargs or {})
             return torch.where(named["condition"], named["input"], named["other"])
+        elif func is F.mse_loss and (kwargs or {}).get("weight", 0) is None:
+            kwargs = {name: x for name, x in kwargs.items() if name != "weight"}
         elif func is Tensor.view and isinstance(args[-1], torch.dtype):
             raise Skipped("torch._refs has no reference for a view as another dtype")
         return func(*args, **(kwargs or {}))
@@ -60,7 +102,7 @@ def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[..., An
             with (
                 uncompiled(),
                 TorchRefsMode(strict=True, should_fallback_fn=note_use),
-                _AsFunctions(),
+                _AsFunctions(note_use),
             ):
                 output = fn(*inputs)
         except TypeError as error:
