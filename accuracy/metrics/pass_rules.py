@@ -21,37 +21,56 @@ _TOLERANCES = {
     torch.float32: (1.3e-6, 1e-5),
     torch.float64: (1e-7, 1e-7),
 }
+_HALVES = (torch.float16, torch.bfloat16)
+#: Only these can pass `test_python_ref` by their distance from a more precise run.
+_HAVE_WIDER = (
+    *_HALVES,
+    torch.float32,
+    torch.complex32,
+    torch.complex64,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+)
 
 
 @dataclass(frozen=True)
 class _Output:
-    """One returned tensor: the backend's, eager's, and that of eager rerun in float64."""
+    """One returned tensor: the backend's, eager's, and those of two other runs of eager."""
 
     actual: Tensor
     eager: Tensor
     float64: Callable[[], Tensor]
-    tolerance: tuple[float, float]
+    unfused: Callable[[], Tensor]
+    #: What `fn` returns. The tensors above are wider if it has no arithmetic.
+    dtype: torch.dtype
+    is_gradient: bool
+
+    @property
+    def tolerance(self) -> tuple[float, float]:
+        return default_tolerance(self.dtype)
 
     def close(self, rtol: float, atol: float, *, equal_nan: bool = True) -> bool:
         return torch.allclose(self.actual, self.eager, rtol, atol, equal_nan)
 
-    def largest_errors(self) -> tuple[float, float]:
-        wide = self.float64()
-        wide = wide if wide.is_complex() else wide.double()
-        return float((self.actual - wide).abs().max()), float((self.eager - wide).abs().max())
+
+def _largest_gap(a: Tensor, b: Tensor) -> float:
+    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+    return float((a.to(wide) - b.to(wide)).abs().max())
 
 
 def _python_ref(outputs: Sequence[_Output]) -> bool:
     if all(out.close(*out.tolerance) for out in outputs):
         return True
+    if not any(out.dtype in _HAVE_WIDER for out in outputs):
+        return False
     ref_distance = sum(distance(out.actual, out.float64()) for out in outputs)
     return ref_distance <= sum(distance(out.eager, out.float64()) for out in outputs)
 
 
 def _decomp(out: _Output) -> bool:
-    if not out.eager.is_floating_point():
+    if out.dtype not in _HALVES:
         return out.close(*out.tolerance)
-    error, eager_error = out.largest_errors()
+    error, eager_error = (_largest_gap(x, out.float64()) for x in (out.actual, out.eager))
     return not error > eager_error + 1e-7  # as in the source, a NaN passes
 
 
@@ -74,8 +93,10 @@ def _dynamo(out: _Output) -> bool:
 def _flash_attention(out: _Output) -> bool:
     if out.eager.dtype == torch.bool:
         return torch.equal(out.actual, out.eager)
-    error, eager_error = out.largest_errors()
-    return error <= 2 * eager_error
+    # Its reference is computed wide, and then cast to the inputs' dtype.
+    reference = out.float64().to(out.eager.dtype)
+    error, baseline = (_largest_gap(x, reference) for x in (out.actual, out.unfused()))
+    return error <= (3 if out.is_gradient else 2) * baseline
 
 
 def _each(rule: Callable[[_Output], bool]) -> Callable[[Sequence[_Output]], bool]:
@@ -91,6 +112,8 @@ RULES: dict[str, Callable[[Sequence[_Output]], bool]] = {
     "nvfuser": _each(lambda out: out.close(rtol=0, atol=1e-3)),
     "flash_attention": _each(_flash_attention),
 }
+#: The one rule that subtracts its tensors, whatever their dtypes. The others reject a mismatch.
+_ANY_DTYPE = "flash_attention"
 
 
 def default_tolerance(dtype: torch.dtype) -> tuple[float, float]:
@@ -99,33 +122,44 @@ def default_tolerance(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def pass_rules(
-    actual: Sequence[Tensor], eager: Sequence[Tensor], float64: Callable[[], Sequence[Tensor]]
+    actual: Sequence[Tensor],
+    eager: Sequence[Tensor],
+    float64: Callable[[], Sequence[Tensor]],
+    unfused: Callable[[], Sequence[Tensor]] | None = None,
+    gradients: Sequence[bool] = (),
 ) -> dict[str, bool]:
-    """Whether each rule passes the outputs `actual`, which have the shapes of `eager`.
+    """Whether each rule passes the outputs `actual` beside those of `eager`.
 
-    `float64` gives eager's outputs in float64, and is called at most once.
+    `float64` gives eager's outputs in float64, and `unfused` the baseline of FlashAttention, if it
+    is not eager. Each is called at most once. `gradients` says which outputs are gradients.
 
     >>> x = torch.ones(3)
     >>> passed = pass_rules([x + 0.05], [x], lambda: [x.double()])
     >>> [name for name in passed if passed[name]]
     ['executorch']
     """
-    rerun = cache(float64)
+    rerun, baseline = cache(float64), cache(unfused or (lambda: eager))
 
     def output(index: int, mine: Tensor, theirs: Tensor) -> _Output:
-        # allclose has no kernel for the narrowest float and complex types.
-        dtype = theirs.dtype
-        if dtype.is_floating_point and dtype.itemsize == 1:
-            dtype = torch.float32
-        elif dtype == torch.complex32:
-            dtype = torch.complex64
         return _Output(
-            mine.to_dense().to(theirs.device, dtype),
-            theirs.to_dense().to(dtype),
+            _with_arithmetic(mine).to(theirs.device),
+            _with_arithmetic(theirs),
             lambda: rerun()[index].to_dense().to(theirs.device),
-            default_tolerance(theirs.dtype),
+            lambda: baseline()[index].to_dense().to(theirs.device),
+            theirs.dtype,
+            bool(gradients) and gradients[index],
         )
 
-    pairs = enumerate(zip(actual, eager, strict=True))
-    outputs = [output(index, mine, theirs) for index, (mine, theirs) in pairs if theirs.numel()]
-    return {name: rule(outputs) for name, rule in RULES.items()}
+    pairs = list(zip(actual, eager, strict=True))
+    if any(mine.shape != theirs.shape for mine, theirs in pairs):
+        return dict.fromkeys(RULES, False)
+    typed = all(mine.dtype == theirs.dtype for mine, theirs in pairs)
+    outputs = [output(index, *pair) for index, pair in enumerate(pairs) if pair[1].numel()]
+    return {name: (typed or name == _ANY_DTYPE) and rule(outputs) for name, rule in RULES.items()}
+
+
+def _with_arithmetic(x: Tensor) -> Tensor:
+    """allclose has no kernel for the narrowest float and complex types."""
+    if x.is_floating_point() and x.itemsize == 1:
+        return x.to_dense().float()
+    return x.to_dense().to(torch.complex64 if x.dtype == torch.complex32 else x.dtype)

@@ -1,0 +1,83 @@
+"""The baseline of FlashAttention's tests: plain operators, each rounding to the inputs' format."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accuracy.internals import OpOverload
+from accuracy.oracle.program import Program, Step, collect, needed_steps, substitute, tensors_of
+from accuracy.oracle.recording.functional import named_arguments
+
+_HALVES = (torch.float16, torch.bfloat16)
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+
+
+def unfused_outputs(program: Program) -> list[Tensor]:
+    """The program's outputs with attention written out, and with no upcast of half precision."""
+    if not any(_is_attention(step) or _is_upcast(step) for step in program.steps):
+        return tensors_of(program.result)
+    outputs = program.replay(run=_run)
+    return [x.to(ref.dtype) for x, ref in zip(outputs, program.outputs, strict=True)]
+
+
+def are_gradients(program: Program) -> list[bool]:
+    """For each output, whether a backward pass computed it."""
+    behind = (needed_steps(program.steps, [ref]) for ref in program.outputs)
+    return [any(step.called in ("grad", "backward") for step in steps) for steps in behind]
+
+
+def _is_attention(step: Step) -> bool:
+    return "scaled_dot_product" in step.name
+
+
+def _is_upcast(step: Step) -> bool:
+    widens = step.name == "aten._to_copy" and step.outputs[0].dtype.itemsize > 2
+    return widens and not step.outputs[0].is_discrete and step.operands[0].dtype in _HALVES
+
+
+def _run(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _is_upcast(step):
+        return args[0].to(step.outputs[0].device)
+    pairs = zip(collect((args, kwargs), Tensor), step.operands, strict=True)
+    half = next((x.dtype for x, ref in pairs if x.dtype in _HALVES and x.dtype != ref.dtype), None)
+    if half:  # what meets a tensor that stayed narrow must be as narrow
+
+        def narrow(x: Tensor | torch.dtype) -> Any:
+            if isinstance(x, torch.dtype):
+                return half if x.is_floating_point else x
+            return x.to(half) if x.is_floating_point() else x
+
+        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype, narrow)
+    if step.op is F.scaled_dot_product_attention:
+        return _attention(dict(zip(_PARAMETERS, args, strict=False)) | kwargs)
+    if not (_is_attention(step) and isinstance(step.op, OpOverload)):
+        return step.op(*args, **kwargs)
+    named = named_arguments(step.op, args, kwargs)
+    if not step.name.endswith("backward"):
+        return _attention(named), *step.op(*args, **kwargs)[1:]
+    wanted = ("query", "key", "value", "attn_bias")[: max(step.slots) + 1]
+    with torch.enable_grad():
+        leaves = {name: named[name].detach().requires_grad_() for name in wanted}
+        return torch.autograd.grad(_attention(named | leaves), list(leaves.values()), args[0])
+
+
+def _attention(named: dict[str, Any]) -> Tensor:
+    """The keys are scaled, not the queries, as in the baseline that the tests use."""
+    query, key, value = (named[name] for name in _PARAMETERS[:3])
+    if min(query.ndim, key.ndim) > 2 and 1 < key.shape[-3] < query.shape[-3]:
+        group = query.shape[-3] // key.shape[-3]
+        key, value = (x.repeat_interleave(group, -3) for x in (key, value))
+    scale, mask = named.get("scale"), named.get("attn_mask", named.get("attn_bias"))
+    scores = query @ (key / math.sqrt(key.shape[-1]) if scale is None else key * scale).mT
+    if named.get("is_causal"):
+        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+        scores = scores.masked_fill(later, -math.inf)
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).to(value.dtype) @ value
