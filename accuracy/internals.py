@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any
 
@@ -11,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
     TreeSpec,
@@ -43,6 +47,58 @@ def lazy_views_honoured() -> Iterator[None]:
     guard, key = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
     with guard(key.Conjugate, False), guard(key.Negative, False):
         yield
+
+
+@contextmanager
+def mode_flags_kept() -> Iterator[None]:
+    """Dispatch modes note in globals that one is active, which goes wrong if two threads do it."""
+    names = vars(_python_dispatch)
+    before = {k: x for k, x in names.items() if k.startswith("_is_in_") and isinstance(x, bool)}
+    try:
+        yield
+    finally:
+        names.update(before)
+
+
+@contextmanager
+def compiler_off_if(condition: Callable[[], bool]) -> Iterator[None]:
+    """The stance "force_eager", which is global, for just the calls that meet a condition."""
+    from torch._dynamo import eval_frame
+
+    usual = eval_frame._stance
+
+    class Stance:
+        def __getattr__(self, name: str) -> Any:
+            return "force_eager" if name == "stance" and condition() else getattr(usual, name)
+
+    stance: Any = Stance()
+    eval_frame._stance = stance
+    try:
+        yield
+    finally:
+        if eval_frame._stance is stance:
+            eval_frame._stance = usual
+
+
+_BODY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_PROCESS = os.getpid()  # OpenMP's threads do not survive a fork
+
+
+@functools.cache
+def _openmp() -> Any:
+    """libgomp's entry point, which LLVM's and Intel's runtimes share, if torch is linked to one."""
+    with suppress(OSError, AttributeError):
+        signature = ctypes.CFUNCTYPE(None, _BODY, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
+    return None
+
+
+def on_torch_threads(work: Callable[[], object], count: int) -> bool:
+    """Run `work`, which must not raise, on each of `count` threads, if those can be reached."""
+    parallel = _openmp() if count > 1 and os.getpid() == _PROCESS else None
+    if parallel:
+        parallel(_BODY(lambda _: work()), None, count, 0)
+    return bool(parallel)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

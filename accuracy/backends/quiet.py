@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO
 
+from accuracy.processwide import shared
+
 
 class _Muffled(io.TextIOBase):
     """Discards text for a while. A log handler made meanwhile keeps it, so later it passes."""
@@ -18,6 +20,7 @@ class _Muffled(io.TextIOBase):
         return len(text) if self.muffled else self.stream.write(text)
 
 
+@shared
 @contextmanager
 def quiet() -> Iterator[None]:
     """Exporters print whole graphs on failure, and ExecuTorch configures the root logger."""

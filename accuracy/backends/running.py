@@ -26,8 +26,11 @@ from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.recording.writes import with_writes
+from accuracy.processwide import shared
 
 __all__ = ["Backend", "Ready", "Run", "Skipped", "prepare_backend", "resolve", "run_backend"]
+
+_without_warnings = shared(lambda: warnings.catch_warnings(action="ignore"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +126,7 @@ class Backend:
                 stack.enter_context(self.device)  # for the tensors that fn creates
             if is_built_in(self.name) and self.name != "eager":
                 # Compilers warn about their own internals, and a filter could make that an error.
-                stack.enter_context(warnings.catch_warnings(action="ignore"))
+                stack.enter_context(_without_warnings())
             try:
                 yield
             except NotImplementedError as error:

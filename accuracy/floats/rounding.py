@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from accuracy.floats.formats import Format, format_of
+from accuracy.processwide import gradual_underflow
 
 _EXPONENT_BITS = 0x7FF << 52
 
 
+@gradual_underflow()
 def ulp(value: Tensor, dtype: Format | torch.dtype | str) -> Tensor:
     """`2^(max(floor(log2 |value|), emin) − p + 1)` as float64; inf for NaN and infinities.
 
@@ -23,6 +25,7 @@ def ulp(value: Tensor, dtype: Format | torch.dtype | str) -> Tensor:
     return binade.clamp(min=fmt.smallest_normal) * fmt.epsilon
 
 
+@gradual_underflow()
 def round_to_format(
     value: Tensor, dtype: Format | torch.dtype | str, residual: Tensor | None = None
 ) -> Tensor:
@@ -46,6 +49,7 @@ def round_to_format(
     return torch.where(rounded.abs() > fmt.largest, rounded * beyond, rounded)
 
 
+@gradual_underflow()
 def round_to(
     value: Tensor, dtype: Format | torch.dtype | str, residual: Tensor | None = None
 ) -> Tensor:

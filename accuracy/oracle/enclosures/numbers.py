@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import mpmath
 from flint import arb, ctx, fmpq, fmpz
 
 from accuracy.floats import Format
@@ -36,6 +37,13 @@ def working_precision(bits: int) -> Iterator[None]:
             yield
         finally:
             ctx.prec = before
+
+
+@contextmanager
+def mpmath_precision(bits: int) -> Iterator[None]:
+    """The same for mpmath's."""
+    with _LOCK, mpmath.workprec(bits):
+        yield
 
 
 def from_float(value: float) -> Number:

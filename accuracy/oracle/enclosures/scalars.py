@@ -45,7 +45,7 @@ def _estimate(function: Callable[..., mpmath.mpf], *balls: arb) -> arb:
             from_mpf(value) if isinstance(value, mpmath.mpf) and mpmath.isfinite(value) else UNKNOWN
         )
 
-    with mpmath.workprec(ctx.prec + 16):
+    with numbers.mpmath_precision(ctx.prec + 16):
         middle = at(balls)
         radius = abs(middle) * arb((1, -ctx.prec))
         for place, ball in enumerate(balls):

@@ -17,6 +17,7 @@ from accuracy.oracle.recording.isolation import as_bytes, copy_inputs, isolated,
 from accuracy.oracle.recording.memory import storage_key
 from accuracy.oracle.recording.trace import ADVICE
 from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.processwide import callers_underflow
 
 _OUTSIDE = f"something outside torch's operators wrote to a tensor of fn's; {ADVICE}"
 _UNREPEATABLE = (
@@ -48,7 +49,8 @@ def unreproduced(program: Program, arguments: Any, quick: bool) -> tuple[list[in
     """The places of the outputs that cannot be trusted to come from the steps, and why."""
     expected = tensors_of(program.result)
     try:
-        replayed = program.replay(eager=shortcuts.call) if quick else program.replay()
+        with callers_underflow():
+            replayed = program.replay(eager=shortcuts.call) if quick else program.replay()
         wrong = [
             place
             for place, ref in enumerate(program.outputs)

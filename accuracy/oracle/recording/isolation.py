@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import random
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from accuracy import internals
 from accuracy.oracle.recording.state import keep_contents, keep_state
 from accuracy.oracle.room import require_room
+from accuracy.processwide import callers_underflow, shared
 
 # Memory kept on each side of a view, so that a kernel that reads past it finds the same bytes.
 # It is a multiple of every vector width, so the copy keeps its alignment too.
@@ -118,6 +120,7 @@ def isolated(
     Of a kernel only the buffers are restored: what else it remembers may be its fault.
     """
     with ExitStack() as stack:
+        stack.enter_context(callers_underflow())
         if not is_kernel:
             objects = [x for x in internals.tree_leaves(inputs) if not isinstance(x, Tensor)]
             keep_contents(stack, objects)
@@ -140,8 +143,22 @@ def isolated(
         yield stack
 
 
-def uncompiled() -> AbstractContextManager[Any]:
-    """Dynamo cannot compile under a mode, and would skip for good a frame that it met there."""
+_watching = threading.local()
+_mode_flags_kept = shared(internals.mode_flags_kept)
+_compiler_off = shared(lambda: internals.compiler_off_if(lambda: getattr(_watching, "on", False)))
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Dynamo cannot compile under a mode, and would skip for good a frame that it met there.
+
+    Other threads go on compiling: one may be measuring a compiled kernel.
+    """
     # Loading it takes seconds, so only where it is in use. flex_attention loads it when called.
     in_use = sys.modules.keys() & {"torch._dynamo", "torch.nn.attention.flex_attention"}
-    return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
+    before, _watching.on = getattr(_watching, "on", False), True
+    try:
+        with _mode_flags_kept(), _compiler_off() if in_use else nullcontext():
+            yield
+    finally:
+        _watching.on = before
