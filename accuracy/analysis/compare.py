@@ -15,8 +15,9 @@ from accuracy.causes import find_causes
 from accuracy.causes.probes import Arguments, Rerun, Subject
 from accuracy.errors import AccuracyError
 from accuracy.metrics import Summary, summarize
-from accuracy.metrics.pass_rules import RULES, pass_rules
+from accuracy.metrics.pass_rules import pass_rules
 from accuracy.metrics.summary import merge
+from accuracy.metrics.unfused import are_gradients, unfused_outputs
 from accuracy.oracle.program import Program, returned_part, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.oracle.recording.recorder import record, same_values
@@ -199,6 +200,10 @@ class _Bench:
         except AccuracyError:  # fn does not run in float64
             return [p.value for p in self.precise]
 
+    @cached_property
+    def unfused(self) -> list[Tensor]:
+        return unfused_outputs(self.program)
+
     def _has_shapes(self, label: str) -> bool:
         shapes = [ref.shape for ref in self.program.outputs]
         return [t.shape for t in self.outputs.get(label, ())] == shapes
@@ -278,10 +283,17 @@ class _Bench:
         return versus_eager(mine, eager, [self.precise[i] for i in places], ok - eager_ok)
 
     def _rules(self, label: str, places: list[int]) -> dict[str, bool]:
-        if not self._comparable(label, places):
-            return dict.fromkeys(RULES, False) if "eager" in self.verdicts else {}
+        if "eager" not in self.verdicts:
+            return {}
         mine, eager = ([self.outputs[name][i] for i in places] for name in (label, "eager"))
-        return pass_rules(mine, eager, lambda: [self.float64[i] for i in places])
+        gradients = are_gradients(self.program)
+        return pass_rules(
+            mine,
+            eager,
+            lambda: [self.float64[i] for i in places],
+            lambda: [self.unfused[i] for i in places],
+            [gradients[i] for i in places],
+        )
 
 
 def _summary(output: Tensor, precise: Precise) -> Summary | None:
