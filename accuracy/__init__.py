@@ -3,6 +3,7 @@
 Names load on first use, so importing the package costs nothing.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -81,12 +82,21 @@ _HOMES = {
 __all__ = ["metrics", *_HOMES]
 
 
+def _load(module: str) -> Any:
+    if module in sys.modules or "torch" not in sys.modules:
+        return import_module(module)
+    from accuracy.processwide import gradual_underflow
+
+    with gradual_underflow():  # or a subnormal constant would be zero for good
+        return import_module(module)
+
+
 def __getattr__(name: str) -> Any:
     if name == "metrics":
-        return import_module("accuracy.metrics")
+        return _load("accuracy.metrics")
     if name not in _HOMES:
         raise AttributeError(f"module 'accuracy' has no attribute {name!r}")
-    return getattr(import_module(f"accuracy.{_HOMES[name]}"), name)
+    return getattr(_load(f"accuracy.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

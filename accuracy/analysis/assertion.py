@@ -17,6 +17,7 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.metrics import absolute_error, ulp_error
 from accuracy.oracle.truth.result import Precise
+from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Measurement
 
 _SHOWN_INPUTS = 6
@@ -97,6 +98,7 @@ def _is_no_worse_than_eager(trial: Trial, measured: Measurement, atol: float) ->
     return mine_total <= eager_total
 
 
+@gradual_underflow()
 def describe_failure(trial: Trial, label: str) -> str:
     """The verdict, the causes, and the worst element beside eager's."""
     measured = trial.comparison[label]

@@ -23,6 +23,7 @@ from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.oracle.recording.recorder import record, same_values
 from accuracy.oracle.truth.api import check_options, settle
 from accuracy.oracle.truth.result import Precise
+from accuracy.processwide import gradual_underflow
 from accuracy.verdict.judging import Verdict, judge, overall
 from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths, unseen_outputs
 from accuracy.verdict.results import Cause, Comparison, Measurement
@@ -64,6 +65,7 @@ class Trial:
     verdicts: Mapping[str, list[Verdict]]
 
 
+@gradual_underflow()
 def run_trial(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
@@ -100,6 +102,7 @@ def run_trial(
     return Trial(comparison, program, runs, bench.verdicts)
 
 
+@gradual_underflow()
 def measure(
     program: Program,
     runs: Mapping[str, Run],

@@ -12,9 +12,11 @@ from accuracy.causes.case import Case
 from accuracy.causes.elements import Elements, flat_real, same
 from accuracy.floats import format_of
 from accuracy.metrics.pairs import Pairs, is_integer, outputs, pair
+from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Cause
 
 
+@gradual_underflow()
 def diagnose(actual: Any, expected: Any) -> tuple[Cause, ...]:
     """What the differences between two results show of their cause, best first.
 

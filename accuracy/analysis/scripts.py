@@ -18,6 +18,7 @@ from accuracy.causes.tracing import record_kernel
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, round_to_format, ulp
 from accuracy.oracle.program import tensors_of
+from accuracy.processwide import gradual_underflow
 from accuracy.verdict.judging import Verdict
 from accuracy.verdict.results import Measurement
 
@@ -51,6 +52,7 @@ _MOST_ELEMENTS = 4096
 _RESERVED = {"fn", "kernel", "tensor", "flatten", "inputs", "kwargs", "result", "Decimal"}
 
 
+@gradual_underflow()
 def write_script(
     fn: Callable[..., Any],
     inputs: Sequence[Any],

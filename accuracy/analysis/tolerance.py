@@ -18,6 +18,7 @@ from accuracy.budget.probes import root_mean_square
 from accuracy.errors import AccuracyError, UnknownValueError
 from accuracy.floats import Format, format_of, round_to_format
 from accuracy.metrics.pairs import is_integer
+from accuracy.processwide import gradual_underflow
 from accuracy.tables import html_table, text_table
 from accuracy.verdict.results import Measurement
 
@@ -106,6 +107,7 @@ class Tolerance:
 _HEADER = ("implementation", "max_abs", "snr_db", "allclose", "SNR floor")
 
 
+@gradual_underflow()
 def tolerance(
     fn: Callable[..., Any],
     *inputs: Any,

@@ -20,7 +20,7 @@ from accuracy.floats import format_of
 from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
 from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.rules.values import Choice, Discrete, Value
-from accuracy.oracle.truth.solver import plain_settings
+from accuracy.oracle.settings import plain_settings
 
 _OUTSIDE = "outside torch"
 

@@ -17,10 +17,12 @@ from accuracy.metrics.pairs import Pairs, is_precise, outputs, pair, pick
 from accuracy.metrics.passes import CUDA_FACTOR, PLAIN_BLOCK, tally_all
 from accuracy.metrics.scores import Scores, score
 from accuracy.metrics.summary import Summary, merge, read_row
+from accuracy.processwide import gradual_underflow
 
 DType = torch.dtype | str | None
 
 
+@gradual_underflow()
 def ulp_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tensor:
     """`|actual − true| / ulp(true)` for each element, as float64; NaN where the truth is unknown.
 
@@ -36,6 +38,7 @@ def ulp_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tensor:
     return signed_ulp_error(actual, precise, dtype=dtype).abs_()
 
 
+@gradual_underflow()
 def signed_ulp_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tensor:
     """`ulp_error` with the sign of `actual − true`. A wrong NaN or infinity scores +inf.
 
@@ -45,6 +48,7 @@ def signed_ulp_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tenso
     return _each(pair(actual, precise, dtype), lambda scores: scores.signed_ulp)
 
 
+@gradual_underflow()
 def absolute_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tensor:
     """`|actual − true|` for each element. NaNs and infinities score as in `ulp_error`.
 
@@ -54,6 +58,7 @@ def absolute_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tensor:
     return _each(pair(actual, precise, dtype), lambda s: s.absolute.where(~s.mismatch, math.inf))
 
 
+@gradual_underflow()
 def relative_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tensor:
     """`|actual − true| / |true|` for each element. NaNs and infinities score as in `ulp_error`.
 
@@ -63,6 +68,7 @@ def relative_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tensor:
     return _each(pair(actual, precise, dtype), lambda s: s.relative.where(~s.mismatch, math.inf))
 
 
+@gradual_underflow()
 def distance(actual: Any, precise: Any, *, dtype: DType = None) -> float:
     """PyTorch's figure: `Σ |actual − true|`, where equal values and NaN pairs count 0.
 
@@ -74,6 +80,7 @@ def distance(actual: Any, precise: Any, *, dtype: DType = None) -> float:
     return summarize(actual, precise, dtype=dtype).distance
 
 
+@gradual_underflow()
 def snr(actual: Any, precise: Any, *, dtype: DType = None) -> float:
     """The signal-to-noise ratio of the finite pairs in dB, with the precise result as the signal.
 
@@ -83,6 +90,7 @@ def snr(actual: Any, precise: Any, *, dtype: DType = None) -> float:
     return summarize(actual, precise, dtype=dtype).snr_db
 
 
+@gradual_underflow()
 def summarize(actual: Any, precise: Any, *, dtype: DType = None) -> Summary:
     """Every figure of `Summary`, in one pass whose memory does not grow with the tensors.
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from accuracy.processwide import gradual_underflow
+
 T = TypeVar("T")
 
 
@@ -22,7 +24,8 @@ class Deferred(Generic[T]):
             return self._default  # type: ignore[return-value]
         stored: Any = vars(instance)[self._name]
         if callable(stored):
-            stored = vars(instance)[self._name] = stored()
+            with gradual_underflow():
+                stored = vars(instance)[self._name] = stored()
         return stored
 
     def __set__(self, instance: object, value: T | Callable[[], T]) -> None:

@@ -21,10 +21,12 @@ from accuracy.floats import dtype_name
 from accuracy.oracle.program import Step, tensors_of
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.truth.api import Oracle, check_options
+from accuracy.processwide import gradual_underflow
 
 __all__ = ["Advice", "Explanation", "StepError", "explain"]
 
 
+@gradual_underflow()
 def explain(
     fn: Callable[..., Any],
     *inputs: Any,

@@ -11,12 +11,12 @@ from torch import Tensor
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.truth.branches import with_true_branches
 from accuracy.oracle.truth.formula import by_formula
 from accuracy.oracle.truth.rerun import by_rerun
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.settling import by_rules
-from accuracy.oracle.truth.solver import plain_settings
 
 Oracle = str | Callable[..., Any]
 

@@ -21,8 +21,8 @@ from accuracy.oracle.evaluation.runs import Ball, Recipe, Runs
 from accuracy.oracle.program import Program
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.values import Real
+from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.truth.result import Precise
-from accuracy.oracle.truth.solver import plain_settings
 
 # One number stands for a run whose true values agree to this share, or all lie under the next.
 _FLAT, _VANISHING = 2.0**-44, 2.0**-800

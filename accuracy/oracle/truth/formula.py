@@ -107,7 +107,7 @@ class _Formula:
         return None
 
     def _call(self, row: list[Any], part: int, bits: int) -> mpmath.mpf:
-        with mpmath.workprec(bits):
+        with numbers.mpmath_precision(bits):
             arguments = self.program.arguments([mpmath.mpmathify(x) for x in row])
             args, kwargs = internals.tree_map_only(float, mpmath.mpf, arguments)
             try:

@@ -17,6 +17,7 @@ from accuracy.floats import Format, dtype_name, format_of, parse_dtype, round_to
 from accuracy.oracle.enclosures import numbers
 from accuracy.oracle.enclosures.interval import EPSILON, Interval
 from accuracy.oracle.enclosures.scalars import to_mpf
+from accuracy.processwide import gradual_underflow
 from accuracy.tables import format_cell, html_table
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class Precise:
         others = self._source.accepts(actual) if self.tied and self._source else None
         return actual == self.value if others is None else others.to(actual.device)
 
+    @gradual_underflow()
     def rounded(self, dtype: torch.dtype | str | None = None) -> Tensor:
         """The correctly rounded tensor, by default in `fn`'s dtype.
 
@@ -98,6 +100,7 @@ class Precise:
         whole = torch.complex(*parts) if len(parts) == 2 else parts[0]
         return whole.reshape(self.shape).to(self.value.device, dtype)
 
+    @gradual_underflow()
     def to_mpmath(self, digits: int = 30) -> list[Any]:
         """A flat list of `mpf` or `mpc` numbers, good to that many digits.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,23 +20,11 @@ from accuracy.oracle.limits import Limits, current_limits
 from accuracy.oracle.program import Program
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.values import Discrete, Value
+from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.truth.result import Judge
 
 #: Elements of an elementwise program that go through Arb together, which bounds the memory.
 BATCH = 2**15
-
-
-@contextmanager
-def plain_settings() -> Iterator[None]:
-    """Suspend the global settings under which float64 bounds would not hold."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        if torch.tensor(2.0**-1022, dtype=torch.float64) / 2 * 2 == 0:
-            torch.set_flush_denormal(False)
-            stack.callback(torch.set_flush_denormal, True)
-        yield
 
 
 def component(value: Value, part: int) -> Any:

@@ -24,6 +24,7 @@ from accuracy.oracle.recording.isolation import isolated
 from accuracy.oracle.truth.api import Oracle
 from accuracy.oracle.truth.elementwise import RunBalls
 from accuracy.oracle.truth.result import Precise
+from accuracy.processwide import gradual_underflow
 from accuracy.studies.sweep.inputs import Grid, spread_out, values_of
 from accuracy.studies.sweep.ledger import Ledger
 from accuracy.studies.sweep.truth import Truth
@@ -233,6 +234,7 @@ class Sweeper:
         for start in range(0, len(block), size):
             self.settle(block[start : start + size], totals)
 
+    @gradual_underflow()
     def settle(self, block: Block, totals: Totals, *, thorough: bool = False) -> Precise:
         """Score a block against the oracle's values, element by element."""
         results = list(block.results.values())
