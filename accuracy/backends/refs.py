@@ -62,7 +62,12 @@ class _AsFunctions(TorchFunctionMode):
         self.note_use = note_use
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if reference := _other_references().get(func):
+        reference = _other_references().get(func)
+        if func is F.mse_loss and (kwargs or {}).get("weight", 0) is None:
+            # It always passes on its weight, for which its reference has no place.
+            kwargs = {name: x for name, x in kwargs.items() if name != "weight"}
+            reference = attrgetter("_refs.nn.functional.mse_loss")(torch)
+        if reference:
             self.note_use(self, func, reference, args, kwargs or {})
             return reference(*args, **(kwargs or {}))
         if func in _VARIADIC and len(args) > 1 and isinstance(args[1], int):
@@ -70,8 +75,6 @@ class _AsFunctions(TorchFunctionMode):
         elif func is Tensor.where:
             named = dict(zip(("input", "condition", "other"), args, strict=False)) | (kwargs or {})
             return torch.where(named["condition"], named["input"], named["other"])
-        elif func is F.mse_loss and (kwargs or {}).get("weight", 0) is None:
-            kwargs = {name: x for name, x in kwargs.items() if name != "weight"}
         elif func is Tensor.view and isinstance(args[-1], torch.dtype):
             raise Skipped("torch._refs has no reference for a view as another dtype")
         return func(*args, **(kwargs or {}))

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from accuracy.internals import OpOverload
 from accuracy.oracle.program import Program, Step, collect, needed_steps, substitute, tensors_of
 from accuracy.oracle.recording.functional import named_arguments
+from accuracy.oracle.room import raise_if_out_of_memory
 
 _HALVES = (torch.float16, torch.bfloat16)
+#: Beyond this many scores, heads are taken one at a time.
+_MOST_SCORES = 2**26
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
@@ -21,7 +25,11 @@ def unfused_outputs(program: Program) -> list[Tensor]:
     """The program's outputs with attention written out, and with no upcast of half precision."""
     if not any(_is_attention(step) or _is_upcast(step) for step in program.steps):
         return tensors_of(program.result)
-    outputs = program.replay(run=_run)
+    try:
+        outputs = program.replay(run=_run)
+    except RuntimeError as error:  # an operator has no half kernel, so the upcast is needed
+        raise_if_out_of_memory(error, "unfused attention")
+        return tensors_of(program.result)
     return [x.to(ref.dtype) for x, ref in zip(outputs, program.outputs, strict=True)]
 
 
@@ -67,14 +75,30 @@ def _run(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _attention(named: dict[str, Any]) -> Tensor:
-    """The keys are scaled, not the queries, as in the baseline that the tests use."""
     query, key, value = (named[name] for name in _PARAMETERS[:3])
     if min(query.ndim, key.ndim) > 2 and 1 < key.shape[-3] < query.shape[-3]:
         group = query.shape[-3] // key.shape[-3]
         key, value = (x.repeat_interleave(group, -3) for x in (key, value))
-    scale, mask = named.get("scale"), named.get("attn_mask", named.get("attn_bias"))
+    mask = named.get("attn_mask", named.get("attn_bias"))
+    options = named.get("scale"), named.get("is_causal")
+    if query.ndim < 3 or query.shape[:-1].numel() * key.shape[-2] <= _MOST_SCORES:
+        return _written_out(query, key, value, mask, *options)
+
+    def head(x: Tensor | None, k: int) -> Tensor | None:
+        return x if x is None or x.ndim < 3 or x.shape[-3] == 1 else x.narrow(-3, k, 1)
+
+    heads = ([head(x, k) for x in (query, key, value, mask)] for k in range(query.shape[-3]))
+    return torch.cat(
+        [checkpoint(_written_out, *x, *options, use_reentrant=False) for x in heads], -3
+    )
+
+
+def _written_out(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Any, causal: Any
+) -> Tensor:
+    """The keys are scaled, not the queries, as in the baseline that the tests use."""
     scores = query @ (key / math.sqrt(key.shape[-1]) if scale is None else key * scale).mT
-    if named.get("is_causal"):
+    if causal:
         later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(later, -math.inf)
     if mask is not None:

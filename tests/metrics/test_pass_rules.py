@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from accuracy import compare
+from accuracy.metrics import unfused
 from accuracy.metrics.pass_rules import pass_rules
 
 
@@ -97,7 +98,8 @@ def of_keys(attention):
 
 @pytest.mark.parametrize("attention", [fused, upcast])
 @pytest.mark.parametrize(("part", "factor"), [(lambda f: f, 2), (of_keys, 3)])
-def test_flash_attentions_baseline_is_unfused_half_precision(attention, part, factor):
+def test_flash_attentions_baseline_is_unfused_half_precision(attention, part, factor, monkeypatch):
+    monkeypatch.setattr(unfused, "_MOST_SCORES", 0 if factor == 3 else 2**26)
     qkv = torch.randn(3, 1, 2, 32, 24, generator=torch.Generator().manual_seed(0)).half() * 2
     reference = part(written_out)(*qkv.double()).half()
     baseline = (part(written_out)(*qkv) - reference).abs().max()
