@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.analysis.compare import Trial, run_trial
+from accuracy.analysis.compare import run_trial
+from accuracy.analysis.trial import Trial
 from accuracy.backends.devices import device_of
 from accuracy.backends.running import Backend, resolve
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.metrics import absolute_error, ulp_error
 from accuracy.oracle.truth.result import Precise
-from accuracy.verdict.results import Measurement
+from accuracy.processwide import gradual_underflow
 
 _SHOWN_INPUTS = 6
 
@@ -36,8 +37,8 @@ def assert_accurate(
     """Raise AssertionError, with the explanation, unless the backend's result is ok.
 
     `backend` is a name, a callable or a finished output. Unless `strict`, one other than eager
-    also passes, with a warning, if its summed error is at most eager's. `max_ulp` replaces the
-    budget, and errors under `atol` are ignored.
+    also passes, with a warning, if it only fails where eager does, and by about as much. `max_ulp`
+    replaces the budget, and errors under `atol` are ignored.
 
     >>> x = torch.tensor([1001.2, 1e20], dtype=torch.float64)
     >>> assert_accurate(torch.abs, x)
@@ -55,15 +56,15 @@ def assert_accurate(
     trial = run_trial(
         fn, inputs, kwargs, {chosen.label: chosen}, oracle, casts, atol=atol, max_ulp=max_ulp
     )
-    measured = trial.comparison[chosen.label]
-    if measured.ok:
+    if trial.passes(chosen.label):
         return
+    measured = trial.comparison[chosen.label]
     is_eager = chosen.name == "eager" and chosen.device in (None, device_of((inputs, kwargs), fn))
-    if strict or is_eager or not _is_no_worse_than_eager(trial, measured, atol):
+    if strict or is_eager or not trial.is_excused(chosen.label):
         raise AssertionError(describe_failure(trial, chosen.label))
     warnings.warn(
-        f"{chosen.label} is {measured.verdict} ({measured.reason}), but passes because its summed "
-        "error is at most eager's; strict=True makes this a failure",
+        f"{chosen.label} is {measured.verdict} ({measured.reason}), but passes because eager has "
+        "the same weakness there; strict=True makes this a failure",
         stacklevel=2,
     )
 
@@ -80,23 +81,7 @@ def one_backend(backend: Any) -> Backend:
     return resolve({label: backend})[label]
 
 
-def _is_no_worse_than_eager(trial: Trial, measured: Measurement, atol: float) -> bool:
-    eager = trial.comparison["eager"]
-    if measured.verdict not in ("inaccurate", "wrong") or not (measured.parts and eager.parts):
-        return False
-    verdicts = (*trial.verdicts[measured.backend], *trial.verdicts["eager"])
-    if measured.unknown or any(v.test in ("shape", "dtype") for v in verdicts):
-        return False
-    mine_total = eager_total = 0.0
-    for part, other in zip(measured.parts, eager.parts, strict=True):
-        mine, theirs = (absolute_error(m.output, m.precise).cpu() for m in (part, other))
-        if (mine.isinf() & ~theirs.isinf()).any():
-            return False
-        mine_total += float(mine[mine.isfinite() & (mine > atol)].sum())
-        eager_total += float(theirs[theirs.isfinite() & (theirs > atol)].sum())
-    return mine_total <= eager_total
-
-
+@gradual_underflow()
 def describe_failure(trial: Trial, label: str) -> str:
     """The verdict, the causes, and the worst element beside eager's."""
     measured = trial.comparison[label]
@@ -116,11 +101,12 @@ def describe_failure(trial: Trial, label: str) -> str:
     position = f"[{', '.join(map(str, index))}]" if index else "(a scalar)"
     lines.append(f"  worst element: {position}{f' of output {part.path}' if part.path else ''}")
     lines += _input_lines(trial, part.precise.shape, index)
-    lines.append(f"    true value: {_true_value(part.precise, index)}")
-    lines.append(f"    result:     {_element(part, index)}")
+    true = trial.true_element(places[0], index)
+    lines.append(f"    true value: {_true_value(true)}")
+    lines.append(f"    result:     {_element(part.output, index, true)}")
     eager = trial.comparison["eager"].parts
     if label != "eager" and eager and eager[places[0]].summary is not None:
-        lines.append(f"    eager:      {_element(eager[places[0]], index)}")
+        lines.append(f"    eager:      {_element(eager[places[0]].output, index, true)}")
     return "\n".join(lines)
 
 
@@ -150,16 +136,18 @@ def _contents(x: Tensor) -> str:
         return f", {x.tolist()}"
     if x.is_complex():
         return ""
-    return f", from {float(x.double().min()):.6g} to {float(x.double().max()):.6g}"
+    low, high = (x.float() if x.itemsize == 1 or not x.is_signed() else x).aminmax()
+    return f", from {low.item():.6g} to {high.item():.6g}"
 
 
-def _true_value(precise: Precise, index: tuple[int, ...]) -> str:
-    value = precise.value[index].item()
-    if precise.dtype == torch.float64 and (rest := precise.residual[index].item()):
+def _true_value(precise: Precise) -> str:
+    value = precise.value.item()
+    if precise.dtype == torch.float64 and (rest := precise.residual.item()):
         return f"{value!r} {'+' if rest > 0 else '-'} {abs(rest):.2g}"
     return repr(value)
 
 
-def _element(part: Measurement, index: tuple[int, ...]) -> str:
-    ulps, error = (float(f(part.output, part.precise)[index]) for f in (ulp_error, absolute_error))
-    return f"{part.output[index].item()!r} (off by {error:.3g}, {ulps:.3g} ULP)"
+def _element(output: Tensor, index: tuple[int, ...], true: Precise) -> str:
+    actual = output.to_dense()[index].reshape(true.shape)
+    ulps, error = (measure(actual, true).item() for measure in (ulp_error, absolute_error))
+    return f"{actual.item()!r} (off by {error:.3g}, {ulps:.3g} ULP)"

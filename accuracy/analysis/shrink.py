@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from accuracy.analysis.assertion import one_backend
-from accuracy.analysis.compare import Trial, run_trial
+from accuracy.analysis.compare import run_trial
 from accuracy.analysis.scripts import write_script
+from accuracy.analysis.trial import Trial
 from accuracy.errors import AccuracyError
 from accuracy.internals import tree_flatten, tree_unflatten
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.tables import html_table, text_table
+from accuracy.verdict.judging import overall
 from accuracy.verdict.results import Measurement
 
 #: Dimensions that are cut together: the place of a tensor among the arguments, and its dimension.
@@ -79,11 +81,13 @@ def shrink(
         raise AccuracyError(f"max_trials must be a whole number of at least 0, not {max_trials!r}")
 
     def attempt(arguments: tuple[Sequence[Any], Any]) -> Trial:
-        return run_trial(fn, *arguments, {chosen.label: chosen}, oracle, casts)
+        trial = run_trial(fn, *arguments, {chosen.label: chosen}, oracle, casts)
+        trial.judge([chosen.label])
+        return trial
 
     first = attempt((inputs, kwargs))
-    measured = first.comparison[chosen.label]
     if _symptom(first, chosen.label) is None:
+        measured = first.comparison[chosen.label]
         reason = f" ({measured.reason})" if measured.reason else ""
         raise AccuracyError(
             f"there is nothing to shrink: the verdict on {chosen.label} is {measured.verdict}"
@@ -104,11 +108,11 @@ def shrink(
 
 def _symptom(trial: Trial, label: str) -> str | None:
     """The kind of failure. Smaller inputs must keep it, or they would show another fault."""
-    if trial.comparison[label].verdict not in ("inaccurate", "wrong"):
+    if label not in trial.verdicts:
+        return "outputs" if trial.runs[label].status == "ran" else None
+    if overall(trial.verdicts[label]).name not in ("inaccurate", "wrong"):
         return None
-    tests = {verdict.test for verdict in trial.verdicts.get(label, ())}
-    if not tests:
-        return "outputs"
+    tests = {verdict.test for verdict in trial.verdicts[label]}
     return next((test for test in ("shape", "dtype", "special") if test in tests), "values")
 
 

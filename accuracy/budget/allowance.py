@@ -14,18 +14,19 @@ from accuracy.backends.quantization import Quantization
 from accuracy.backends.running import Run
 from accuracy.budget.amplifier import UNSTABLE, Amplifier, Search, roundings_lost, typical
 from accuracy.budget.arithmetic import BudgetMath, components
-from accuracy.budget.setting import Setting
-from accuracy.budget.widths import Widths
 from accuracy.budget.elementwise import ELEMENTARY
-from accuracy.budget.noisy import REACH, Error, Noisy, finite, rounding, stored
+from accuracy.budget.noisy import REACH, Error, Noisy, rounding, stored
+from accuracy.budget.setting import Setting
 from accuracy.budget.steps import Steps, Watcher
+from accuracy.budget.widths import Widths
 from accuracy.floats import format_of
 from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
-from accuracy.oracle.program import Program, Ref, needed_steps
 from accuracy.oracle.limits import using
-from accuracy.oracle.tiles.tiling import Tile, Tiling, with_float64
+from accuracy.oracle.program import Program, Ref, needed_steps
+from accuracy.oracle.rules.axes import whole
 from accuracy.oracle.rules.values import Choice, Discrete, Value
-from accuracy.oracle.truth.solver import plain_settings
+from accuracy.oracle.settings import plain_settings
+from accuracy.oracle.tiles.tiling import Tile, Tiling, with_float64
 
 _OUTSIDE = "outside torch"
 
@@ -125,6 +126,9 @@ class Budget:
 
     def amplifier(self, place: int, mask: Tensor | None = None) -> Amplifier | None:
         """The step that magnifies roundings most, if they end up large in `mask` of an output."""
+        if not (self._parent or self.tiling.is_whole):
+            ref = self.program.outputs[place]
+            return self.of(Tile((place,), whole(ref.shape))).amplifier(0, mask)
         ref, value = self.program.outputs[place], self._outcomes[0][place].value
         if not isinstance(value, Value) or typical(roundings_lost(value, ref), mask) <= UNSTABLE:
             return None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accuracy.budget import attention, fused, elementwise, probes, sums
+from accuracy.budget import attention, elementwise, fused, probes, sums
 from accuracy.budget.noisy import (
     NONE,
     REACH,
@@ -23,7 +23,6 @@ from accuracy.budget.noisy import (
     stored,
 )
 from accuracy.budget.setting import GRIDS, Setting
-from accuracy.floats import FORMATS, Format, format_of
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import (
     Arithmetic,

@@ -13,8 +13,6 @@ from torch import Tensor
 from accuracy.backends.quantization import Quantization
 from accuracy.budget import fallbacks
 from accuracy.budget.arithmetic import BudgetMath, components
-from accuracy.budget.setting import Setting
-from accuracy.budget.widths import Widths
 from accuracy.budget.elementwise import ELEMENTARY, NUDGE, is_special
 from accuracy.budget.noisy import (
     UNIFORM,
@@ -26,6 +24,8 @@ from accuracy.budget.noisy import (
     with_twin,
 )
 from accuracy.budget.probes import root_mean_square
+from accuracy.budget.setting import Setting
+from accuracy.budget.widths import Widths
 from accuracy.floats import format_of
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.evaluation.evaluate import run_step

@@ -17,7 +17,6 @@ from accuracy.budget.probes import root_mean_square
 from accuracy.errors import AccuracyError
 from accuracy.floats import FORMATS, Format, dtype_name, format_of, round_to_format, ulp
 from accuracy.metrics import Summary, absolute_error, summarize, ulp_error
-from accuracy.metrics.pairs import is_integer
 from accuracy.metrics.summary import merge
 from accuracy.oracle.program import Ref
 from accuracy.oracle.tiles.tiling import Tile

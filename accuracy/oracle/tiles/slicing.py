@@ -140,6 +140,7 @@ def cut(program: Program, targets: Sequence[Ref], box: Box, kept: Container[Ref]
         outputs=outputs,
         leaves={ref: x for ref, x in (program.leaves | builder.leaves).items() if ref in used},
         undefined={ref: why for ref, why in builder.undefined.items() if ref in used},
+        looks=None,
         result=[eager[ref][index_of(box)] for ref in targets if ref in eager],
     )
 

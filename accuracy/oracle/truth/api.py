@@ -10,12 +10,14 @@ from torch import Tensor
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.tiles.tiling import Tiling
+from accuracy.oracle.truth.branches import with_true_branches
 from accuracy.oracle.truth.formula import by_formula
 from accuracy.oracle.truth.rerun import by_rerun
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.settling import by_rules
-from accuracy.oracle.truth.solver import Solver, plain_settings
+from accuracy.oracle.truth.solver import Solver
 from accuracy.oracle.truth.tiled import Truth
 
 Oracle = str | Callable[..., Any]
@@ -40,7 +42,7 @@ def precise(
     (4.906713927148187e-198, 'bounded')
     """
     check_options(oracle, casts)
-    program = record(fn, inputs, kwargs, quick=True)
+    program = record(fn, inputs, kwargs, quick=True, writes=False)
     return program.restructure(settle(program, oracle, casts))
 
 
@@ -75,19 +77,26 @@ def settle(
     if callable(oracle):
         with plain_settings():
             return by_formula(program, oracle, inputs)
-    use_mpmath = oracle == "mpmath"
     if inputs is None:
-        return Truth(
-            Tiling(program), casts, measured, use_mpmath=use_mpmath, escalate=escalate
-        ).whole()
+        return truth_of(program, oracle, casts, measured, escalate=escalate).whole()
     with plain_settings():
-        return by_rules(Solver(program, casts, use_mpmath, inputs), measured, escalate=escalate)
+        solver = Solver(
+            with_true_branches(program, casts, settle), casts, oracle == "mpmath", inputs
+        )
+        return by_rules(solver, measured, escalate=escalate)
 
 
 def truth_of(
-    tiling: Tiling, oracle: Oracle, casts: str, measured: Sequence[Sequence[Tensor]]
+    program: Program,
+    oracle: Oracle,
+    casts: str,
+    measured: Sequence[Sequence[Tensor]],
+    *,
+    escalate: bool = False,
 ) -> Truth:
     """`settle`, for those who take the results tile by tile."""
-    by_other_means = oracle == "float64" or callable(oracle)
-    given = settle(tiling.program, oracle, casts) if by_other_means else None
-    return Truth(tiling, casts, measured, use_mpmath=oracle == "mpmath", given=given)
+    if oracle == "float64" or callable(oracle):
+        return Truth(Tiling(program), casts, given=settle(program, oracle, casts))
+    with plain_settings():
+        tiling = Tiling(with_true_branches(program, casts, settle))
+    return Truth(tiling, casts, measured, use_mpmath=oracle == "mpmath", escalate=escalate)

@@ -49,6 +49,8 @@ def by_formula(
         )
     results = []
     for index, ref in enumerate(program.outputs):
+        if index >= len(program.outputs) - len(program.written):
+            index = program.outputs.index(ref)  # a write that is also returned has one number
         source = _Formula(program, formula, [x.detach().flatten().tolist() for x in columns], index)
         draft, places = (
             Draft(ref, columns[0].shape, torch.device("cpu")),
@@ -105,7 +107,7 @@ class _Formula:
         return None
 
     def _call(self, row: list[Any], part: int, bits: int) -> mpmath.mpf:
-        with mpmath.workprec(bits):
+        with numbers.mpmath_precision(bits):
             arguments = self.program.arguments([mpmath.mpmathify(x) for x in row])
             args, kwargs = internals.tree_map_only(float, mpmath.mpf, arguments)
             try:

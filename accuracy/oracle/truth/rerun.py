@@ -14,6 +14,7 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.trace import RANDOM
+from accuracy.oracle.recording.writes import with_writes
 from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.tiles.tiling import with_float64
 from accuracy.oracle.truth.draft import Draft, zeros
@@ -42,6 +43,8 @@ def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
 
 
 def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
+    if program.restated:
+        return _replay(program, inputs)
     fn = program.function
     arguments = copy_inputs(program.arguments(inputs, with_gradients=True))
     args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _widened, arguments)
@@ -49,10 +52,10 @@ def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
         try:
             if isinstance(fn, torch.nn.Module):
                 fn = copy.deepcopy(fn)
-                fn = (
-                    fn if all(x.is_cpu or x.is_cuda for x in fn.parameters()) else fn.cpu()
-                ).double()
-            return [x.detach().clone() for x in tensors_of(fn(*args, **kwargs))]
+                at_home = all(x.device == with_float64(x.device) for x in fn.parameters())
+                fn = (fn if at_home else fn.cpu()).double()
+            result = with_writes(fn(*args, **kwargs), args, kwargs, program.written)
+            return [x.detach().clone() for x in tensors_of(result)]
         except Exception as error:
             raise_if_out_of_memory(error, "fn in float64")
             if program.undefined:

@@ -74,8 +74,9 @@ def by_rules(
         _bound(solver, drafts, only_exact, settle_in_bulk(solver, drafts) if in_bulk else None)
         if any(draft.is_open for draft in drafts):
             _settle_the_rest(solver, drafts, limits, only_exact, part or solver.is_large)
-    for draft in drafts if solver.use_mpmath else ():
-        draft.estimated = "mpmath gives no error bound"
+    doubt = "mpmath gives no error bound" if solver.use_mpmath else program.estimated
+    for draft in drafts:
+        draft.estimated = doubt or draft.estimated
     return [
         draft.finish(None if deep else Output(replace(solver, run=None), index), with_float64(home))
         for index, (draft, home) in enumerate(zip(drafts, homes, strict=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +23,7 @@ from accuracy.oracle.program import Program
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import shape_of
 from accuracy.oracle.rules.values import Discrete, Value
+from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.tiles.slicing import cut, largest_tensor, walk
 from accuracy.oracle.truth.result import Judge
 
@@ -34,19 +34,6 @@ _GRAPH = 2**18
 #: The effort of cutting a graph out, and of each element in it.
 _CUT, _EACH = 2000, 0.05
 _CPU = torch.device("cpu")
-
-
-@contextmanager
-def plain_settings() -> Iterator[None]:
-    """Suspend the global settings under which float64 bounds would not hold."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        if torch.tensor(2.0**-1022, dtype=torch.float64) / 2 * 2 == 0:
-            torch.set_flush_denormal(False)
-            stack.callback(torch.set_flush_denormal, True)
-        yield
 
 
 def component(value: Value, part: int) -> Any:

@@ -16,12 +16,13 @@ from accuracy.oracle.limits import using
 from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.room import require_room
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.tiles.slicing import count, largest_tensor
 from accuracy.oracle.tiles.tiling import Tile, Tiling, with_float64
 from accuracy.oracle.truth.draft import zeros
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.settling import by_rules, is_too_deep
-from accuracy.oracle.truth.solver import Output, Solver, plain_settings
+from accuracy.oracle.truth.solver import Output, Solver
 from accuracy.progress import progress
 
 _WEAKEST_FIRST = ("unknown", "unchecked", "estimated", "bounded")
@@ -67,7 +68,7 @@ class Truth:
 
     def of(self, tile: Tile) -> list[Precise]:
         if self._whole is not None:
-            return [_part(self._whole[place], tile) for place in tile.places]
+            return [part_of(self._whole[place], tile) for place in tile.places]
         assert tile.box is not None
         program, limits = self.tiling.program, self.tiling.limits
         share = count(tile.box) / max(program.outputs[tile.places[0]].shape.numel(), 1)
@@ -145,7 +146,7 @@ class Truth:
         return [Precise(**found, **self._facts(place)) for place, found in enumerate(tensors)]
 
 
-def _part(whole: Precise, tile: Tile) -> Precise:
+def part_of(whole: Precise, tile: Tile) -> Precise:
     if tile.box is None:
         return whole
     value, residual, radius = map(tile.of, (whole.value, whole.residual, whole.radius))

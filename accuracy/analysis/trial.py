@@ -1,0 +1,298 @@
+"""Finished runs of one program, judged when they are asked about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accuracy.analysis.seeking import causes_of
+from accuracy.backends.running import Run
+from accuracy.budget import Budget, budget_for
+from accuracy.causes.probes import Arguments, Rerun, Subject
+from accuracy.errors import AccuracyError
+from accuracy.metrics import Summary
+from accuracy.metrics.pass_rules import pass_rules
+from accuracy.metrics.summary import merge
+from accuracy.metrics.unfused import are_gradients, unfused_outputs
+from accuracy.oracle.program import Program, returned_part, tensors_of
+from accuracy.oracle.tiles.tiling import Tile
+from accuracy.oracle.truth.api import settle, truth_of
+from accuracy.oracle.truth.result import Precise
+from accuracy.processwide import gradual_underflow
+from accuracy.verdict.hearing import Hearing, Verdict
+from accuracy.verdict.judging import hear, overall
+from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths, unseen_outputs
+from accuracy.verdict.results import Cause, Comparison, Measurement
+from accuracy.verdict.versus import versus_eager
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to run a backend again, and the user's own callable if it is one."""
+
+    rerun: Rerun | None = None
+    kernel: Callable[..., Any] | None = None
+
+
+class Trial:
+    def __init__(
+        self,
+        program: Program,
+        runs: Mapping[str, Run],
+        oracle: Any,
+        casts: str,
+        arguments: Arguments | None,
+        access: Mapping[str, Access],
+        limits: Mapping[str, Any],
+    ) -> None:
+        self.program, self.runs, self.casts = program, runs, casts
+        self.arguments, self.access, self.limits = arguments, access, limits
+        self.outputs: dict[str, list[Tensor]] = {}
+        self.mismatches: dict[str, str] = {}
+        #: Of the backends that have been judged, for each output.
+        self.verdicts: dict[str, list[Verdict]] = {}
+        self.summaries: dict[str, list[Summary | None]] = {}
+        for label, run in runs.items():
+            if run.status == "ran":
+                try:
+                    self.outputs[label] = matched_outputs(run.output, program.result)
+                except Mismatch as mismatch:
+                    self.mismatches[label] = str(mismatch)
+        shapes = [ref.shape for ref in program.outputs]
+        measured = [xs for xs in self.outputs.values() if [x.shape for x in xs] == shapes]
+        self.truth = truth_of(
+            program, oracle, casts, [[x.to_dense() for x in xs] for xs in measured]
+        )
+        self._budgets: dict[str | None, Budget] = {None: Budget(self.truth.tiling, casts)}
+
+    def budget(self, label: str) -> Budget:
+        """Autocast and int8 are budgeted in their own steps."""
+        run = self.runs[label]
+        if label not in self._budgets and (run.working_dtype or run.quantization):
+            self._budgets[label] = budget_for(run, self.program, self.casts)
+        return self._budgets.get(label, self._budgets[None])
+
+    def _hearings(self, label: str, excuses: Sequence[Tensor | None] = ()) -> list[Hearing]:
+        refs = self.program.outputs
+        parts = zip(refs, self.outputs[label], excuses or [None] * len(refs), strict=True)
+        return [
+            Hearing(self.budget(label), *part[:2], eager=part[2], **self.limits) for part in parts
+        ]
+
+    @gradual_underflow()
+    def judge(self, labels: Iterable[str]) -> None:
+        """Those that ran, in one pass over the tiles. Equal results share a verdict."""
+        new = [x for x in labels if x in self.outputs and x not in self.verdicts]
+        twins = {x: next(y for y in (*self.verdicts, *new) if self._alike(x, y)) for x in new}
+        hearings = {label: self._hearings(label) for label in new if twins[label] == label}
+        if hearings:
+            hear(self.truth, list(hearings.values()))
+        for label, heard in hearings.items():
+            verdicts = self.verdicts[label] = [hearing.verdict() for hearing in heard]
+            summaries = self.summaries[label] = [hearing.summary for hearing in heard]
+            for place, reason in self._unseen(label).items():
+                verdicts[place], summaries[place] = Verdict("undecided", reason, "unknown"), None
+        for label, twin in twins.items():
+            self.verdicts[label], self.summaries[label] = self.verdicts[twin], self.summaries[twin]
+
+    def _unseen(self, label: str) -> dict[int, str]:
+        return unseen_outputs(self.runs[label].output, self.program.result)
+
+    def _alike(self, label: str, other: str) -> bool:
+        if label == other:
+            return True
+        if self.budget(label) is not self.budget(other) or self._unseen(label) != self._unseen(
+            other
+        ):
+            return False
+        return all(map(_same_bits, self.outputs[label], self.outputs[other]))
+
+    def passes(self, label: str) -> bool:
+        """Whether it is ok, for which no other backend needs a verdict."""
+        self.judge([label])
+        return label in self.verdicts and overall(self.verdicts[label]).ok
+
+    @gradual_underflow()
+    def is_excused(self, label: str) -> bool:
+        """Whether it is ok but for weaknesses that eager has too."""
+        self.judge([label, "eager"])
+        places = range(len(self.program.outputs))
+        if label not in self.verdicts or not self._comparable(label, places):
+            return False
+        mine, theirs = self.verdicts[label], self.verdicts["eager"]
+        weak = [verdict.name in ("inaccurate", "wrong") for verdict in theirs]
+        if not all(
+            x.ok or (x.name != "undecided" and shared) for x, shared in zip(mine, weak, strict=True)
+        ):
+            return False
+        excuses = [
+            x.to_dense() if shared else None
+            for x, shared in zip(self.outputs["eager"], weak, strict=True)
+        ]
+        hearings = self._hearings(label, excuses)
+        hear(self.truth, [hearings])
+        return all(x.ok or hearing.verdict().ok for x, hearing in zip(mine, hearings, strict=True))
+
+    def true_element(self, place: int, index: Sequence[int]) -> Precise:
+        (precise,) = self.truth.of(Tile((place,), tuple(range(at, at + 1) for at in index)))
+        self.truth.release()
+        return precise
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        self.judge(self.runs)
+        fn = self.program.function
+        return Comparison(
+            {label: self._measure(label) for label in self.runs},
+            self.program.restructure(self._precise),
+            getattr(fn, "__name__", type(fn).__name__),
+            tuple(tensor.detach() for tensor in tensors_of(self.arguments)),
+        )
+
+    @cached_property
+    def _precise(self) -> list[Precise]:
+        return self.truth.postponed()
+
+    def _measure(self, label: str) -> Measurement:
+        run, program = self.runs[label], self.program
+        precise = program.restructure(self._precise)
+        if label not in self.outputs:
+            verdict = "wrong" if run.status == "ran" else run.status
+            reason = self.mismatches.get(label, run.reason)
+            output = returned_part(run.output)
+            return Measurement(label, verdict, reason, output=output, precise=precise)
+        mine, eager = (self.access.get(name, Access()) for name in (label, "eager"))
+        subject = Subject(
+            program,
+            self.budget(label),
+            self.casts,
+            self.arguments,
+            mine.rerun,
+            eager.rerun,
+            mine.kernel,
+        )
+        parts = [
+            self._part(label, place, path, subject)
+            for place, path in enumerate(output_paths(program.result))
+        ]
+        whole, places = overall(self.verdicts[label]), list(range(len(parts)))
+        culprit = next(
+            (p for p in parts if (p.verdict, p.reason) == (whole.name, whole.reason)), None
+        )
+        where = f"output {culprit.path}: " if culprit and len(parts) > 1 and whole.reason else ""
+        measured = [summary for summary in self.summaries[label] if summary is not None]
+        return Measurement(
+            label,
+            whole.name,
+            where + whole.reason,
+            merge(measured) if len(measured) == len(parts) - len(self._unseen(label)) else None,
+            program.restructure(self.outputs[label]),
+            tuple(parts)
+            if isinstance(program.result, Tensor)
+            else program.restructure(parts, with_writes=True),
+            unconstrained=whole.unconstrained,
+            causes=partial(_all_causes, parts),
+            versus_eager=partial(self._versus_eager, label, places),
+            rules=partial(self._rules, label, places),
+            precise=precise,
+        )
+
+    def _part(self, label: str, place: int, path: str, subject: Subject) -> Measurement:
+        output, verdict = self.outputs[label][place], self.verdicts[label][place]
+        summary = self.summaries[label][place]
+        worst = summary.worst_index if summary else None
+        return Measurement(
+            label,
+            verdict.name,
+            verdict.reason,
+            summary,
+            output,
+            path=path,
+            unconstrained=verdict.unconstrained,
+            causes=partial(causes_of, subject, self.truth, place, output, verdict, worst),
+            versus_eager=partial(self._versus_eager, label, [place]),
+            rules=partial(self._rules, label, [place]),
+            precise=self._precise[place],
+        )
+
+    def _comparable(self, label: str, places: Iterable[int]) -> bool:
+        return "eager" in self.verdicts and all(
+            self.verdicts[name][place].test not in ("shape", "dtype")
+            for place in places
+            for name in (label, "eager")
+        )
+
+    def _versus_eager(self, label: str, places: list[int]) -> str | None:
+        if not self._comparable(label, places):
+            return None
+        mine, eager = self.outputs[label], self.outputs["eager"]
+        if all(
+            self._precise[i].status != "unknown" and _same_bits(mine[i], eager[i]) for i in places
+        ):
+            return "same"
+
+        def parts() -> Iterator[tuple[Tensor, Tensor, Precise]]:
+            for tile in self.truth.tiling.tiles:
+                wanted = set(places).intersection(tile.places)
+                for i, precise in zip(
+                    tile.places, self.truth.of(tile) if wanted else (), strict=False
+                ):
+                    if i in wanted:
+                        yield tile.of(mine[i].to_dense()), tile.of(eager[i].to_dense()), precise
+            self.truth.release()
+
+        both = [self.summaries[name][i] for name in (label, "eager") for i in places]
+        unit = max((x.max_abs for x in both if x and 0 < x.max_abs < torch.inf), default=1.0)
+        ok, eager_ok = (all(self.verdicts[name][i].ok for i in places) for name in (label, "eager"))
+        return versus_eager(parts(), unit, ok - eager_ok)
+
+    @cached_property
+    def _float64(self) -> list[Tensor]:
+        """What the other projects' rules take for the truth. A large program's would not fit."""
+        try:
+            if self.truth.tiling.is_whole:
+                return [p.value for p in settle(self.program, "float64", self.casts)]
+        except AccuracyError:  # fn does not run in float64
+            pass
+        return [p.value for p in self._precise]
+
+    @cached_property
+    def _unfused(self) -> list[Tensor]:
+        return unfused_outputs(self.program)
+
+    def _rules(self, label: str, places: list[int]) -> dict[str, bool]:
+        if "eager" not in self.verdicts:
+            return {}
+        mine, eager = ([self.outputs[name][i] for i in places] for name in (label, "eager"))
+        gradients = are_gradients(self.program)
+        return pass_rules(
+            mine,
+            eager,
+            lambda: [self._float64[i] for i in places],
+            lambda: [self._unfused[i] for i in places],
+            [gradients[i] for i in places],
+        )
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    if a is b:
+        return True
+    if (a.dtype, a.device, a.shape) != (b.dtype, b.device, b.shape) or a.is_complex():
+        return False
+    whole = getattr(torch, f"int{8 * a.itemsize}")
+    return torch.equal(*(x.to_dense().resolve_neg().view(whole) for x in (a, b)))
+
+
+def _all_causes(parts: Sequence[Measurement]) -> tuple[Cause, ...]:
+    """The causes of the outputs that failed, then of the others, each name once."""
+    found: dict[str, Cause] = {}
+    for part in sorted(parts, key=lambda part: part.ok):
+        for cause in part.causes:
+            where = f"in output {part.path}, " if len(parts) > 1 else ""
+            found.setdefault(cause.name, replace(cause, evidence=where + cause.evidence))
+    return tuple(found.values())
