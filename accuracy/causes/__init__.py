@@ -59,6 +59,7 @@ _EMULATED: tuple[Emulation, ...] = (
     layout.reproduced,
     flush_to_zero.reproduced,
     biased_rounding.reproduced,
+    biased_rounding.in_a_quantizer,
     precision_leak.reproduced,
     early_overflow.reproduced,
     special_values.replaced,
@@ -77,7 +78,6 @@ _TRACED: tuple[Detector, ...] = (
     cancellation.in_a_step,
     narrow_accumulator.in_a_statistic,
     precision_leak.in_a_half_step,
-    precision_leak.in_a_table,
     tail.in_whole_blocks,
 )
 # Emulations that are loose or have a free parameter, and so could fit a fault above.
@@ -89,20 +89,20 @@ _FITTED: tuple[Emulation, ...] = (
 )
 # Patterns in the errors, the more specific first.
 _PATTERNS: tuple[Detector, ...] = (
+    cancellation.in_raw_moments,
     cancellation.before_a_cutoff,
     early_overflow.by_its_inputs,
-    early_overflow.at_a_cutoff,
     tail.probed,
     cancellation.on_a_coarse_grid,
     flush_to_zero.below_a_threshold,
     special_values.unexplained,
     biased_rounding.by_its_sign,
-    cancellation.in_raw_moments,
+    biased_rounding.under_noise,
     precision_leak.on_a_grid,
-    cancellation.until_centred,
-    cancellation.by_its_size,
-    approximation.by_its_steps,
     narrow_accumulator.by_its_size,
+    cancellation.by_its_size,
+    logic.left_at_zero,
+    approximation.by_its_steps,
     precision_leak.by_its_size,
     approximation.by_its_shape,
     logic.by_its_steps,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,10 +37,20 @@ class _CheapGelu(Emulator):
         return super().apply(function, *operands)
 
 
+class _ExactGelu(Emulator):
+    def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in kwargs.items() if name != "approximate"}
+
+
 def reproduced(case: Case) -> Reproduction | None:
     sample = case.sample
     # Far out in the tail, every way of getting it wrong gives zero.
-    if "erf" not in case.census.functions or share(sample.actual[sample.bad] == 0) > 0.9:
+    if share(sample.actual[sample.bad] == 0) > 0.9:
+        return None
+    if any(step.kwargs.get("approximate") == "tanh" for step in case.steps):
+        text = "the result with the erf form of GELU, where fn has the tanh form"
+        return case.best([(text, case.emulate(_ExactGelu()))])
+    if "erf" not in case.census.functions:
         return None
     return case.best(
         (f"the result with the {kind} approximation of GELU", case.emulate(_CheapGelu(kind)))
@@ -80,7 +92,7 @@ def by_its_steps(case: Case) -> str | None:
         return None
     if share(case.sample.finite[case.sample.bad]) < 0.1:  # a NaN is close to nothing
         return None
-    if trace.formula_is_right or len(trace.steps) > 2000:
+    if trace.formula_is_right or len(trace.steps) > 2000 or case.census.quantizes:
         return None
     used, largest = _functions_of(trace, case.subject.casts), float(relative.max())
     # A series is close where it converges, whatever it does further out.
@@ -118,9 +130,10 @@ def by_its_shape(case: Case) -> str | None:
         return None
     if case.subject is not None and not (census.functions or census.divides):
         return None
-    # In a larger program, only a kernel whose steps cannot be seen leaves this open.
-    composite = case.subject is not None and not case.is_elementwise
-    if composite and (case.trace is not None or census.functions <= {"sqrt"}):
+    # In a larger program, any term, count or mask that is slightly off errs as smoothly.
+    if case.subject is not None and (not case.is_elementwise or census.quantizes):
+        return None
+    if census.functions <= {"sqrt"} and not case.is_one_operator:
         return None
     if not case.is_elementwise and (len(sample.distinct) < 16 or _is_a_scaling(sample)):
         return None

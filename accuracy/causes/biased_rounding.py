@@ -7,22 +7,14 @@ from collections.abc import Iterator
 import torch
 
 from accuracy.causes.case import Candidate, Case, Reproduction
-from accuracy.causes.elements import share
-from accuracy.causes.emulation import Change, EachStep, RunningSum, directed
+from accuracy.causes.elements import Elements, share
+from accuracy.causes.emulation import DIRECTIONS, EachStep, Misrounding, RunningSum, directed
 from accuracy.floats import Format, format_of
-
-_DIRECTIONS: dict[str, Change] = {
-    "toward zero": torch.trunc,
-    "down": torch.floor,
-    "up": torch.ceil,
-    "away from zero": lambda x: x.abs().ceil().copysign(x),
-    "with ties away from zero": lambda x: (x.abs() + 0.5).floor().copysign(x),
-}
 
 
 def _of_the_output(case: Case, fmt: Format) -> Iterator[Candidate]:
     sample = case.sample
-    for name, direction in _DIRECTIONS.items():
+    for name, direction in DIRECTIONS.items():
         rounded = directed(fmt, direction)(sample.truth)
         if fmt.bits == 64:  # only the residual knows on which side the truth lies
             side = sample.residual.sign()
@@ -33,7 +25,7 @@ def _of_the_output(case: Case, fmt: Format) -> Iterator[Candidate]:
 
 def _on_the_way(case: Case, fmt: Format) -> Iterator[Candidate]:
     census = case.census
-    for name, direction in list(_DIRECTIONS.items())[:3]:
+    for name, direction in list(DIRECTIONS.items())[:3]:
         if len(case.steps) > 1:
             text = f"the result with every step rounded {name}"
             yield text, case.emulate(EachStep(directed(fmt, direction)))
@@ -55,6 +47,16 @@ def reproduced(case: Case) -> Reproduction | None:
         if fit.holds and fit.left <= 0.12 and fit.bits >= 8:
             return case.best([candidate])
     return None
+
+
+def in_a_quantizer(case: Case) -> Reproduction | None:
+    if not case.census.quantizes or case.is_one_operator:
+        return None
+    candidates = (
+        (f"the result when fn's own roundings go {name}", case.emulate(Misrounding(direction)))
+        for name, direction in DIRECTIONS.items()
+    )
+    return case.best(candidates, most_left=0.1)
 
 
 def on_the_way(case: Case) -> Reproduction | None:
@@ -85,6 +87,8 @@ def by_its_sign(case: Case) -> str | None:
     accumulates = case.census.sums and case.format.bits > 16
     if not accumulates and float(ulps.quantile(0.9)) > 1.5 + len(case.steps):
         return None
+    if not accumulates and _lean(sample)[1] < 0:
+        return None
     sides = {
         "toward zero": error * truth < 0,
         "away from zero": error * truth > 0,
@@ -98,3 +102,32 @@ def by_its_sign(case: Case) -> str | None:
         f"{share(sides[name]):.0%} of the errors point {name}, and their median is "
         f"{float(ulps.median()):.2g} ULP"
     )
+
+
+def under_noise(case: Case) -> str | None:
+    """A last cast that truncates, after sound roundings that keep its bits from matching."""
+    if case.format is None or case.subject is None or not _is_small(case):
+        return None
+    ulps, lead = _lean(case.sample)
+    if not -0.6 < ulps < -0.4 or lead < 3 or not case.may_be_rounding():
+        return None
+    return (
+        f"the outputs fall short by {-ulps:.2f} ULP on average, at both ends of a binade alike, "
+        "as after a cast that truncates"
+    )
+
+
+def _lean(sample: Elements) -> tuple[float, float]:
+    """The mean outward error in ULP, and by how many standard errors that beats a wrong factor.
+
+    A factor's error doubles from one end of a binade to the other, and a rounding's does not.
+    """
+    usable = sample[sample.distinct]
+    usable = usable[usable.finite & usable.unit.isfinite() & (usable.truth != 0)]
+    error = usable.error * usable.truth.sign() / usable.unit
+    steps, scaled = usable.gap / usable.unit, usable.truth.abs() / usable.unit
+    slopes = [x.dot(error) / x.dot(x) for x in (steps, scaled)]
+    by_steps, by_factor = slopes[0] * steps, slopes[1] * scaled
+    apart = by_steps - by_factor
+    lead = apart.dot(error - (by_steps + by_factor) / 2) / (apart * (error - by_steps)).norm()
+    return float(slopes[0]), float(lead.nan_to_num(0.0))

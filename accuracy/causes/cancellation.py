@@ -20,7 +20,6 @@ from accuracy.oracle.program import Ref, Step, substitute
 # A logarithm near 1 is a subtraction in disguise, and so is an arccosine.
 _AMPLIFIERS = ADDITIONS | {"log", "log2", "log10", "acos", "acosh"}
 _NEVER_CANCEL = ROUNDINGS | {"floor_divide", "sign", "histc", "linalg_vector_norm", "prod", "mul"}
-_VARIANCES = ("var", "std", "layer_norm", "group_norm", "batch_norm", "instance_norm")
 _MOST_STEPS = 400
 
 
@@ -120,25 +119,21 @@ def _reach(trace: Trace, suspect: Step, *, before: bool) -> float:
 
 
 def in_raw_moments(case: Case) -> str | None:
-    """A variance whose error is that of E[x²] − E[x]² on data far from zero."""
-    sample, fmt = case.sample, case.format
-    step = next((s for s in case.steps if any(name in s.name for name in _VARIANCES)), None)
-    if fmt is None or step is None or not case.leaves or not case.may_be_rounding():
+    """The error that multiplying out a squared difference makes, as E[x²] − E[x]² does."""
+    sample, fmt, (ratio, step) = case.sample, case.format, case.census.offset
+    if fmt is None or step is None or ratio < 16 or not case.may_be_rounding():
         return None
-    data = case.leaves.get(step.operands[0], max(case.leaves.values(), key=Tensor.numel)).double()
-    rows = [data.flatten(), *([data] if data.ndim > 1 and data.shape[-1] > 1 else [])]
-    if data.numel() < 2:
+    # A variance that comes out negative has no root, and one that comes out zero no inverse.
+    errors = sample.relative.masked_fill(sample.mismatch, 1.0).clamp(max=1.0)
+    error = float(errors.quantile(0.9) if share(sample.bad) > 0.2 else errors[sample.bad].median())
+    losses = (ratio * eps for eps in (fmt.epsilon, min(fmt.epsilon, 2.0**-23)))
+    if not any(min(loss, 1) / 30 <= error <= 30 * loss for loss in losses):
         return None
-    ratio = max(float((x.mean(-1).square() / x.var(-1)).nan_to_num(0.0).median()) for x in rows)
-    error = float(sample.relative[sample.finite].quantile(0.9)) if sample.finite.any() else 1.0
-    epsilons = {fmt.epsilon, min(fmt.epsilon, format_of(torch.float32).epsilon)}
-    if ratio < 16 or not any(
-        min(ratio * eps, 1) / 30 <= error <= 30 * ratio * eps for eps in epsilons
-    ):
+    if _stays_when_centred(case, max(error / 4, fmt.epsilon)):
         return None
     return (
-        f"the data's squared mean is {ratio:.2g} times its variance, and the errors are the size "
-        f"that E[x²] − E[x]² would make in {step.name}"
+        f"the data's square is {ratio:.2g} times that of its differences, and the errors are the "
+        f"size that E[x²] − E[x]² would make in {step.name}"
     )
 
 
@@ -156,23 +151,11 @@ def before_a_cutoff(case: Case) -> str | None:
     )
 
 
-def until_centred(case: Case) -> str | None:
-    """Noise on data far from zero, which goes away when the same data lies around zero."""
-    fmt = case.format
-    if fmt is None or not case.may_be_rounding() or not any(map(_is_offset, case.leaves.values())):
-        return None
+def _stays_when_centred(case: Case, error: float) -> bool:
+    if not any(map(_is_offset, case.leaves.values())):
+        return False
     centred = case.on_other_values(lambda x: x - x.mean() if _is_offset(x) else x)
-    if centred is None or not centred.finite.all() or case.is_systematic is not False:
-        return None
-    before, after = case.sample.usual_error, centred.usual_error
-    if after > fmt.epsilon * (1 if fmt.bits <= 16 else 32):
-        return None
-    if before < 30 * max(after, fmt.epsilon / 4):
-        return None
-    return (
-        f"the errors are noise of {before:.2g} of a typical value, and fall to {after:.2g} when "
-        "the inputs' large mean is taken away"
-    )
+    return centred is not None and not (centred.finite.all() and centred.usual_error <= error)
 
 
 def _is_offset(x: Tensor) -> bool:
@@ -182,7 +165,7 @@ def _is_offset(x: Tensor) -> bool:
 def on_a_coarse_grid(case: Case) -> str | None:
     """Small outputs that are all multiples of the ULP of a much larger number."""
     sample, fmt = case.sample, case.format
-    if fmt is None:
+    if fmt is None or case.census.quantizes:
         return None
     # A factor of x, as in x·(1 + erf), hides the grid until it is divided out.
     for divisor in (torch.ones_like(sample.truth), *case.arguments[:1]):
@@ -224,7 +207,12 @@ def _is_near_one(exponent: int, fmt: Format) -> bool:
 def by_its_size(case: Case) -> str | None:
     """An elementary function with the absolute error of a value near 1, where it is far smaller."""
     sample, fmt = case.sample, case.format
-    if fmt is None or not case.arguments or not case.census.functions:
+    if (
+        fmt is None
+        or not case.arguments
+        or case.census.functions <= {"sqrt"}
+        or case.census.quantizes
+    ):
         return None
     bad = sample.bad & sample.finite
     if not bad.any() or not case.may_be_rounding():

@@ -54,6 +54,10 @@ class Case:
     def is_complex(self) -> bool:
         return len(self.whole) != self.shape.numel()
 
+    @property
+    def at_the_corner(self) -> bool:
+        return self.subject is None or self.subject.corner
+
     @cached_property
     def picked(self) -> Tensor:
         """Where `sample` lies. Up to half of it is bad elements, however rare they are."""
@@ -81,13 +85,16 @@ class Case:
 
     @cached_property
     def leaves(self) -> dict[Ref, Tensor]:
-        """The float inputs, parameters and constants that this output depends on."""
+        """The float inputs, parameters and constants that this output depends on.
+
+        float8 comes as float32, since torch has few operators for it.
+        """
         if self.subject is None:
             return {}
         program = self.subject.program
         used = {program.outputs[self.place], *(ref for step in self.steps for ref in step.operands)}
         return {
-            ref: tensor.detach()
+            ref: tensor.detach().float() if ref.dtype.itemsize == 1 else tensor.detach()
             for ref, tensor in program.leaves.items()
             if ref in used and ref.dtype.is_floating_point and ref.shape.numel()
         }
@@ -106,6 +113,10 @@ class Case:
         return not self.is_complex
 
     @cached_property
+    def is_one_operator(self) -> bool:
+        return sum(not s.moves and operator_of(s) != "_to_copy" for s in self.steps) <= 1
+
+    @cached_property
     def arguments(self) -> list[Tensor]:
         """The inputs of an elementwise program at each element of the sample."""
         if not self.is_elementwise:
@@ -117,13 +128,13 @@ class Case:
     @cached_property
     def census(self) -> Census:
         census = Census()
-        self._run(census)
+        self.run(census)
         return census
 
     @cached_property
     def can_emulate(self) -> bool:
         """Not where float64 has the error already: every emulated fault would reproduce it."""
-        faultless = self._run(Emulator())
+        faultless = self.run(Emulator())
         if faultless is None:
             return False
         sample = self.sample
@@ -136,9 +147,10 @@ class Case:
         self, fault: Emulator | None = None, leaves: Mapping[Ref, Tensor] | None = None
     ) -> Tensor | None:
         """The sample as the program gives it with a fault planted, or from other leaves."""
-        return self._run(fault or Emulator(), leaves) if self.can_emulate else None
+        return self.run(fault or Emulator(), leaves) if self.can_emulate else None
 
-    def _run(self, emulator: Emulator, leaves: Mapping[Ref, Tensor] | None = None) -> Tensor | None:
+    def run(self, emulator: Emulator, leaves: Mapping[Ref, Tensor] | None = None) -> Tensor | None:
+        """The same, even where float64 has the error already."""
         if self.subject is None:
             return None
         program, changed = self.subject.program, dict(leaves or {})
@@ -166,14 +178,19 @@ class Case:
         candidates: Iterable[Candidate],
         plausible: Callable[[], bool] = lambda: True,
         most_left: float = 1.0,
+        *,
+        complete: bool = False,
     ) -> Reproduction | None:
         """The evidence for the candidate that reproduces the output best, if any does.
 
-        A match that could be luck counts only if the cause is `plausible` on other grounds.
+        A match that could be luck counts only if the cause is `plausible` on other grounds. A
+        `complete` one leaves nothing but rounding, as one of many alike guesses must.
         """
         found: tuple[Fit, str] | None = None
         for tried, (text, values) in enumerate(islice(candidates, self.runs_allowed), 1):
             if values is None or not (fit := self.sample.fit(values)).holds or fit.left > most_left:
+                continue
+            if complete and not fit.complete:
                 continue
             if fit.bits < 3 + math.log2(tried):  # one of many guesses may come close by luck
                 continue
@@ -268,7 +285,7 @@ class Case:
     def is_systematic(self) -> bool | None:
         """Whether nearby inputs have nearly the same error, as they do not under rounding."""
         probed = self._error_persists()
-        return self._error_is_smooth() if probed is None else probed
+        return self.error_is_smooth if probed is None else probed
 
     def _error_persists(self) -> bool | None:
         if self.subject is None or self.format is None:
@@ -290,7 +307,8 @@ class Case:
         cap = float(error.abs().quantile(0.98)) * 3  # a few elements near zero must not decide
         return rms(change.clamp(-cap, cap)) < 0.7 * rms(error.clamp(-cap, cap))
 
-    def _error_is_smooth(self) -> bool | None:
+    @cached_property
+    def error_is_smooth(self) -> bool | None:
         sample = self.sample
         if self.subject is not None and len(self.arguments) != 1:
             return None

@@ -27,6 +27,12 @@ class Misfit:
     found: float
     fit: Fit
 
+    @property
+    def change(self) -> tuple[str, str]:
+        """The two values, with enough digits to differ."""
+        pairs = ((f"{self.value:.{d}g}", f"{self.found:.{d}g}") for d in range(4, 18))
+        return next(pair for pair in pairs if pair[0] != pair[1])
+
 
 class _Replacing(Emulator):
     def __init__(self, place: int, value: float) -> None:
@@ -57,22 +63,37 @@ def least_squares(sample: Elements, base: Tensor, slope: Tensor) -> float:
     return float(torch.dot(missing, slope / largest) / (slope / largest).square().sum() / largest)
 
 
-def wrong_constant(case: Case) -> Misfit | None:
-    """The best single change to a constant, if it reproduces the output."""
+def wrong_constants(case: Case) -> list[Misfit]:
+    """The changes to a single constant that leave only rounding, best first.
+
+    There are several where the output cannot tell them apart.
+    """
     constants = [
         (place, value, step)
         for place, (value, step) in enumerate(case.census.constants)
         if value and math.isfinite(value)
     ]
-    best: Misfit | None = None
+    misfits = []
     for place, value, step in constants[: min(24, max(1, case.runs_allowed // 6))]:
+        fault, best = partial(_Replacing, place), None
         for found in _trial_values(case, place, value):
-            emulated = case.emulate(_Replacing(place, found))
-            if emulated is None or not (fit := case.sample.fit(emulated)).holds:
-                continue
-            if best is None or fit.left < best.fit.left / 2:
+            fit = _singled_out(case, fault, value, found)
+            if fit and (best is None or fit.left < best.fit.left / 2):
                 best = Misfit(step, value, found, fit)
-    return best
+        misfits += [best] if best else []
+    misfits.sort(key=lambda misfit: misfit.fit.left)
+    return [misfit for misfit in misfits if misfit.fit.left <= 2 * misfits[0].fit.left]
+
+
+def _singled_out(
+    case: Case, fault: Callable[[float], Emulator], value: float, found: float
+) -> Fit | None:
+    """The fit of `found`, unless it leaves an error or twice the change does as well."""
+    emulated = case.emulate(fault(found))
+    if emulated is None or not (fit := case.sample.fit(emulated)).holds or not fit.complete:
+        return None
+    further = case.emulate(fault(2 * found - value))
+    return fit if further is not None and case.sample.fit(further).left > 2 * fit.left else None
 
 
 def wrong_factor(case: Case) -> Misfit | None:
@@ -80,9 +101,9 @@ def wrong_factor(case: Case) -> Misfit | None:
     inner = [step for step in case.steps if not step.moves][:-1]
     for step in inner if len(inner) <= min(12, case.runs_allowed // 6) else ():
         factor = _solve(case, partial(_Scaling, step), 1.0)
-        emulated = case.emulate(_Scaling(step, factor)) if 1e-3 < abs(factor) < 1e3 else None
-        fit = None if emulated is None else case.sample.fit(emulated)
-        if fit and fit.holds and fit.complete:
+        if not 1e-3 < abs(factor) < 1e3:
+            continue
+        if fit := _singled_out(case, partial(_Scaling, step), 1.0, factor):
             return Misfit(step, 1.0, factor, fit)
     return None
 
@@ -108,7 +129,7 @@ def _solve(case: Case, fault: Callable[[float], Emulator], value: float) -> floa
         if base is None or nudged is None:
             break
         before, left = left, sample.fit(base).left
-        if left > 0.95 * before or left < 1e-6:
+        if left >= 0.95 * before:
             break
         current += least_squares(sample, base, (nudged - base) / nudge)
     return current

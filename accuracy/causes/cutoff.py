@@ -15,10 +15,7 @@ _BISECTIONS = 18
 
 @dataclass(frozen=True)
 class Cutoff:
-    #: The element of the sample that was followed.
-    index: int
-    #: The factor on the inputs at which its output stops being zero, and its true size there.
-    scale: float
+    #: The true size at which an output stops being zero.
     size: float
     #: The largest relative error of the outputs just above that size.
     error: float
@@ -57,4 +54,4 @@ def find_cutoff(sample: Elements, scaled: Callable[[float], Elements | None]) ->
     size = seen[-1][0]
     if not abs(float(sample.truth[index])) <= size < 1e-2:  # the zeros are not the smallest values
         return None
-    return Cutoff(index, 2.0**kept, size, max(error for true, error in seen if true <= 8 * size))
+    return Cutoff(size, max(error for true, error in seen if true <= 8 * size))

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,9 +13,11 @@ from torch import Tensor
 
 from accuracy.causes.case import Case, Reproduction
 from accuracy.causes.elements import counted, share
-from accuracy.causes.emulation import Change, EachPrimitive, EachStep, describe_step
+from accuracy.causes.emulation import Change, EachPrimitive, EachStep, Emulator, describe_step
 from accuracy.causes.tracing import operator_of, run_wide
 from accuracy.floats import Format, format_of
+from accuracy.oracle.enclosures import functions
+from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step, collect
 
 # These give an infinity at a pole, which is no overflow.
@@ -43,7 +48,13 @@ def reproduced(case: Case) -> Reproduction | None:
             f"{describe_step(step)} reaches {peak:.3g}"
         )
         faults = (EachStep(_overflowing(fmt)), EachPrimitive(_overflowing(fmt)))
-        if found := case.best((text, case.emulate(fault)) for fault in faults):
+        # Any fault that makes NaNs matches roughly, so a format that is only a guess needs more.
+        guess = fmt.largest < case.format.largest and fmt.bits == 16
+        if guess and not case.sample.actual.nan_to_num(0.0, 0.0, 0.0).any():
+            continue
+        if found := case.best(
+            ((text, case.emulate(fault)) for fault in faults), most_left=1e-5 if guess else 1.0
+        ):
             return found
     return None
 
@@ -70,96 +81,124 @@ def behind_zeros(case: Case) -> str | None:
 
 
 def in_a_step(case: Case) -> str | None:
-    """A step of the kernel itself leaves the range of its dtype."""
+    """A step of the kernel itself leaves the range of its dtype, on the way to a wrong output."""
     if not _is_drastic(case) or (trace := case.trace) is None:
         return None
-    found: list[str] = []
+    found: dict[Step, tuple[str, Tensor]] = {}
     last = trace.makers.get(trace.program.outputs[case.place])
     overflows_anyway = bool(case.sample.rounded.isinf().any())
 
     def run(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, ref = run_wide(step, args, kwargs), step.outputs[0]
-        if found or ref.is_discrete or not isinstance(result, Tensor) or not step.operands:
+        if len(found) == 8 or ref.is_discrete or not isinstance(result, Tensor):
             return result
-        if overflows_anyway and trace.makers.get(ref) is last:
+        if not step.operands or (overflows_anyway and trace.makers.get(ref) is last):
             return result
         fmt, size = format_of(ref.dtype), result.abs()
         if (beyond := size.isfinite() & (size > fmt.largest)).any():
-            found.append(f"reaches {float(size[beyond].max()):.3g}, beyond the range of {fmt.name}")
+            peak = float(size[beyond].max())
+            found[step] = f"reaches {peak:.3g}, beyond the range of {fmt.name}", beyond
         elif size.isinf().any() and operator_of(step) not in _POLES and _are_finite((args, kwargs)):
-            found.append(f"overflows {fmt.name}")
-        if found:
-            found[0] = f"{describe_step(step)} {found[0]}, though the true result is finite"
+            found[step] = f"overflows {fmt.name}", size.isinf()
         return result
 
+    def marking(suspect: Step, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = run_wide(step, args, kwargs)
+        return result.masked_fill(found[step][1], math.nan) if step is suspect else result
+
     trace.replay(run)
-    return found[0] if found else None
+    for step, (text, _) in found.items():
+        marked = trace.replay(partial(marking, step))
+        if marked is not None and share(marked.isnan()[case.sample.bad]) >= 0.3:
+            return f"{describe_step(step)} {text}, though the true result is finite"
+    return None
 
 
 def _are_finite(arguments: Any) -> bool:
     return all(torch.as_tensor(x).isfinite().all() for x in collect(arguments, Tensor | float))
 
 
+class _Marking(Emulator):
+    """Turns the values of one kind that lie beyond a limit into NaN, to see what they reach."""
+
+    def __init__(self, kind: str, side: Change, limit: float) -> None:
+        super().__init__()
+        self.kind, self.side, self.limit = kind, side, limit
+
+    def mark(self, kind: str, x: Tensor) -> Tensor:
+        if kind != self.kind:
+            return x
+        return x.masked_fill(x.isfinite() & (self.side(x) >= self.limit), math.nan)
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        return self.mark("an input", tensor.double())
+
+    def computed(self, x: Tensor) -> Tensor:
+        return self.mark("a value on the way", x)
+
+    def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
+        return self.mark("a product", a @ b)
+
+    def apply(self, function: Function, *operands: Tensor) -> Tensor:
+        if function is functions.TANH:  # which is built from exp(2x)
+            return self.mark("an exponent", 2 * operands[0]).div(2).tanh()
+        if function in (functions.EXP, functions.EXPM1):
+            return super().apply(function, self.mark("an exponent", operands[0]))
+        return super().apply(function, *operands)
+
+
+def _routes(case: Case, fmt: Format) -> Iterator[tuple[str, float, str]]:
+    """The kinds of value that the usual formulas overflow on, from what size, and how."""
+    yield "a value on the way", fmt.largest, "which is beyond that range"
+    if "exp" in case.census.functions:
+        for kind in ("an input", "a product", "an exponent"):
+            yield kind, 0.9 * math.log(fmt.largest), "whose exponential leaves that range"
+    yield "an input", math.sqrt(fmt.largest / 2), "whose square leaves that range"
+    yield "a value on the way", fmt.largest / 16, "which leaves that range if it is scaled late"
+
+
 def by_its_inputs(case: Case) -> str | None:
-    """NaN, infinity or zero for a finite truth, from inputs that the usual formulas overflow on."""
+    """The outputs are lost just where a value reaches them that the usual formulas overflow on."""
     sample, fmt = case.sample, case.format
     if fmt is None or not _is_drastic(case):
         return None
     lost = sample.bad & sample.rounded.isfinite() & ~sample.actual.isfinite()
-    zeroed = sample.bad & (sample.actual == 0)
     if case.subject is None:
-        return _by_its_outputs(case, lost, fmt)
-    if not (lost | zeroed).any():
+        return _by_its_outputs(case, lost, math.log(fmt.largest) / 2)
+    what, mask = ("NaN or infinite", lost) if lost.any() else ("zero", sample.bad & sample.blank)
+    if not mask.any() or not (lost.any() or case.census.peak[0] > fmt.largest):
         return None
-    sources = [x[lost | zeroed] for x in case.arguments] or list(case.leaves.values())
-    if case.is_complex:
-        sources = [torch.view_as_real(x.resolve_conj()) for x in _complex_inputs(case)]
-    sizes = [x.double().abs().nan_to_num(0.0, 0.0).max() for x in sources if x.numel()]
-    largest, census = float(max(sizes, default=0.0)), case.census
-    terms = max(census.longest_sum, 2)
-    if census.peak[1] is not None and census.peak[0] > fmt.largest:
-        route = f"{describe_step(census.peak[1])} reaches {census.peak[0]:.3g} on the way"
-    elif largest * math.sqrt(terms) > math.sqrt(fmt.largest) and lost.any():
-        route = f"the inputs reach {largest:.3g}, whose squares or sums leave its range"
-    elif "exp" in census.functions and 2 * largest > math.log(fmt.largest) and lost.any():
-        route = f"the inputs reach {largest:.3g}, whose exponentials leave its range"
-    elif lost.any() and case.is_right_on_smaller_values:
-        route = f"it is right on smaller inputs, so at {largest:.3g} a value leaves its range"
-    else:
-        return None
-    what, mask = ("NaN or infinite", lost) if lost.any() else ("zero", zeroed)
-    return f"{_described(case, mask, what)} where the truth fits {fmt.name}, and {route}"
+    spoilt, known = sample.bad | (sample.actual == 0), sample.truth.isfinite()
+
+    def reached(kind: str, side: Change, limit: float) -> Tensor | None:
+        """The outputs that such values reach, if the lost ones are among them."""
+        marked = case.run(_Marking(kind, side, limit))
+        return None if marked is None or share(marked.isnan()[mask]) < 0.95 else marked.isnan()
+
+    for (kind, least, how), side in product(_routes(case, fmt), (Tensor.clone, torch.neg, abs)):
+        limit, hit = least, reached(kind, side, least)
+        if hit is None:
+            continue
+        for factor in (16, 4, 2, 1.4, 1.2, 1.1, 1.05):  # the kernel's own limit may be higher
+            if (fewer := reached(kind, side, limit * factor)) is not None:
+                limit, hit = limit * factor, fewer
+        if share(spoilt[hit & known]) >= 0.7:
+            return (
+                f"{_described(case, mask, what)} where the truth fits {fmt.name}: those that "
+                f"depend on {kind} of size {limit:.3g} or more, {how}"
+            )
+    # The logarithm of an exponential that has overflowed, or underflowed.
+    logarithm = {"exp", "log"} <= case.census.functions
+    return _by_its_outputs(case, lost, 0.9 * math.log(fmt.largest)) if logarithm else None
 
 
-def at_a_cutoff(case: Case) -> str | None:
-    """Outputs turn to zero just where an exponential of the input overflows."""
-    if case.format is None or "exp" not in case.census.functions:
-        return None
-    if (cutoff := case.cutoff) is None or not cutoff.is_sudden:
-        return None
-    for x in case.arguments:
-        edge = float(x[cutoff.index]) * cutoff.scale
-        for fmt in (case.format, format_of(torch.float32)):
-            if math.isclose(abs(edge), math.log(fmt.largest), rel_tol=3e-3):
-                return (
-                    f"it gives zero beyond {edge:.4g}, where exp({abs(edge):.4g}) overflows "
-                    f"{fmt.name}, though the true value there is {cutoff.size:.2g} in size"
-                )
-    return None
-
-
-def _complex_inputs(case: Case) -> list[Tensor]:
-    assert case.subject is not None
-    return [x for x in case.subject.program.leaves.values() if x.is_complex()]
-
-
-def _by_its_outputs(case: Case, lost: Tensor, fmt: Format) -> str | None:
-    """With no inputs to go by: infinities of the right sign for just the largest values."""
+def _by_its_outputs(case: Case, lost: Tensor, least: float) -> str | None:
+    """Infinities of the right sign for just the largest values, which are `least` or more."""
     sample = case.sample
     if not lost.any() or not (sample.actual[lost] == sample.truth[lost].sign() * math.inf).all():
         return None
     smallest = float(sample.truth[lost].abs().min())
-    if smallest < math.log(fmt.largest) / 2 or (sample.truth[sample.finite].abs() > smallest).any():
+    if smallest < least or (sample.truth[sample.finite].abs() > 1.01 * smallest).any():
         return None
     return f"{_described(case, lost, 'infinite')}: those whose true value is {smallest:.3g} or more"
 

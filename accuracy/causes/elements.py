@@ -36,6 +36,12 @@ def share(mask: Tensor) -> float:
     return float(mask.double().mean()) if mask.numel() else 0.0
 
 
+def correlation(a: Tensor, b: Tensor) -> float:
+    """Pearson's, and 0 where either is constant."""
+    a, b = a - a.mean(), b - b.mean()
+    return float((a / rms(a) * (b / rms(b))).mean().nan_to_num(0.0))
+
+
 def counted(count: int, total: int, noun: str = "outputs") -> str:
     """ "all 10 outputs", "3 of 10 outputs" or "the output"."""
     if total == 1:
@@ -151,6 +157,11 @@ class Elements:
         typical = rms(self.truth[self.finite])
         return (self.error.abs() / self.truth.abs().clamp(min=typical)).nan_to_num(0.0)
 
+    @cached_property
+    def blank(self) -> Tensor:
+        """Zeros that should not be there."""
+        return (self.actual == 0) & (self.rounded != 0)
+
     @property
     def usual_error(self) -> float:
         """The root mean square of `relative` without its worst tenth, such as roots of zero."""
@@ -186,8 +197,16 @@ class Elements:
             int(missed.sum()) <= 0.15 * int(concerned.sum()) + len(self) // 500,
             int(same(self.actual, candidate).sum()),
             len(self),
-            bool((after <= 5).all()),
+            self._is_innocent(after, candidate),
         )
+
+    def _is_innocent(self, distance: Tensor, candidate: Tensor) -> bool:
+        """Whether a sound kernel may lie this many units from `candidate`."""
+        if self.format is not None:  # the units are the truth's, and it may be far smaller
+            steps = (self.actual - candidate).abs() / ulp(candidate, self.format)
+            last_digits = steps <= (1 if self.format.bits <= 16 else 4)
+            distance = distance.where(~last_digits, distance.clamp(max=1.0))
+        return rms(distance.clamp(max=10.0)) <= 2 and share(distance > 5) <= 0.01
 
     def reach(self, other: Tensor, base: Tensor | None = None) -> float:
         """How far `other` lies from the truth (or `base`), as a multiple of the actual error."""
@@ -201,6 +220,7 @@ class Elements:
 
 def noise_like(tensor: Tensor, seed: int = 0) -> Tensor:
     """Float64 values between −1 and 1, from a generator of their own."""
-    generator = torch.Generator().manual_seed(seed)
+    # Inputs are often drawn from a small seed, and the same stream would correlate with them.
+    generator = torch.Generator().manual_seed(0x5EED_0000 + seed)
     noise = torch.rand(tensor.shape, dtype=torch.float64, generator=generator, device="cpu")
     return (2 * noise - 1).to(tensor.device)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from accuracy.floats import FORMATS, Format, round_to_format, ulp
 from accuracy.oracle.enclosures import functions
@@ -37,6 +38,7 @@ _RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 # Functions that a kernel may build from one another count as one.
 _FAMILIES = {"expm1": "exp", "tanh": "exp", "log1p": "log", "erfc": "erf", "cos": "sin"}
+_WHOLE = (functions.ROUND, functions.FLOOR, functions.CEIL, functions.TRUNC)
 # The time of one call from Python, in elements.
 _CALL = 5_000
 
@@ -60,6 +62,22 @@ def directed(fmt: Format, direction: Change = torch.trunc) -> Change:
         return torch.where(x.isfinite(), direction(x / gap) * gap, x)
 
     return round_
+
+
+#: The ways to round to a whole number, other than to the nearest even one.
+DIRECTIONS: dict[str, Change] = {
+    "toward zero": torch.trunc,
+    "down": torch.floor,
+    "up": torch.ceil,
+    "away from zero": lambda x: x.abs().ceil().copysign(x),
+    "with ties away from zero": lambda x: (x.abs() + 0.5).floor().copysign(x),
+    "with ties up": lambda x: (x + 0.5).floor(),
+}
+
+
+def _cast_format(function: Function) -> Format | None:
+    """The format that a primitive rounds to, if it is a cast that counts as mathematics."""
+    return next((fmt for fmt in FORMATS if function is functions.rounding_to(fmt)), None)
 
 
 def describe_step(step: Step) -> str:
@@ -117,6 +135,10 @@ class Emulator(Arithmetic[Tensor]):
     def constant(self, place: int, value: float) -> float:
         return value
 
+    def keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Those of a recorded step."""
+        return kwargs
+
     def computed(self, x: Tensor) -> Tensor:
         """The result of any primitive."""
         return x
@@ -141,7 +163,7 @@ class Emulator(Arithmetic[Tensor]):
 
         def around(math: Math, step: Step, args: Any, kwargs: Any) -> list[Any]:
             self.step = step
-            results = run_step(math, step, args, kwargs)
+            results = run_step(math, step, args, self.keywords(kwargs))
             return [
                 Real(math, self.finished(x.data)) if isinstance(x, Real) and not step.moves else x
                 for x in results
@@ -167,21 +189,38 @@ class Census(Emulator):
         super().__init__()
         #: The length and the step of each sum, in order.
         self.sums: list[tuple[int, Step]] = []
-        #: The places of the sums that only count.
+        #: The places of the sums that are matrix products, and of those that only count.
+        self.products: list[int] = []
         self.counts: set[int] = set()
         self.constants: list[tuple[float, Step]] = []
         #: The elementary functions that it applies to its data, by family.
         self.functions: set[str] = set()
         self.divides = False
+        #: Whether it rounds to a grid on purpose, as a quantizer does.
+        self.quantizes = False
+        #: The most by which the square of a difference is smaller than those of its operands, and
+        #: its step. Multiplying such a square out, as E[x²] − E[x]² does, loses that factor.
+        self.offset: tuple[float, Step | None] = (0.0, None)
+        self._differences: WeakIdKeyDictionary = WeakIdKeyDictionary()
         #: The largest finite intermediate value, and its step.
         self.peak: tuple[float, Step | None] = (0.0, None)
         self.work = _CALL
+        #: How many terms its sums add, for all of their results.
+        self.terms = 0
 
     def apply(self, function: Function, *operands: Tensor) -> Tensor:
         if any(x.ndim for x in operands) and not function.rational:
             self.functions.add(_FAMILIES.get(function.name, function.name))
         self.divides |= function is functions.DIVIDE and operands[1].ndim > 0
-        return super().apply(function, *operands)
+        self.quantizes |= function in _WHOLE or _cast_format(function) is not None
+        result = super().apply(function, *operands)
+        offsets = [self._differences.get(x, 0.0) for x in operands]
+        if function is functions.SUBTRACT and result.numel() > 1:
+            ratios = (operands[1] / result).square().nan_to_num(0.0, 0.0)
+            self._differences[result] = float(ratios.median()) / 2  # a median square is half a mean
+        elif function in (functions.SQUARE, functions.MULTIPLY):
+            self.offset = max(self.offset, (min(offsets), self.step), key=lambda offset: offset[0])
+        return result
 
     def constant(self, place: int, value: float) -> float:
         self.constants.append((value, self.step))
@@ -196,12 +235,15 @@ class Census(Emulator):
     def total(self, place: int, terms: Tensor, running: bool) -> Tensor:
         self.sums.append((terms.shape[-1], self.step))
         self.work += terms.numel()
+        self.terms += terms.numel()
         if ((terms == 0) | (terms == 1)).all():
             self.counts.add(place)
         return super().total(place, terms, running)
 
     def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
         self.sums.append((a.shape[-1], self.step))
+        self.products.append(place)
+        self.terms += a.numel() * b.shape[-1]
         self.work += a.numel() * b.shape[-1] // 32
         return a @ b
 
@@ -230,6 +272,35 @@ class EachPrimitive(Emulator):
 
     def computed(self, x: Tensor) -> Tensor:
         return self.change(x)
+
+
+class Misrounding(Emulator):
+    """Rounds in another direction wherever the program itself rounds to the nearest value."""
+
+    def __init__(self, direction: Change) -> None:
+        super().__init__()
+        self.direction = direction
+
+    def apply(self, function: Function, *operands: Tensor) -> Tensor:
+        if function is functions.ROUND:
+            return self.direction(*operands)
+        if fmt := _cast_format(function):
+            return directed(fmt, self.direction)(*operands)
+        return super().apply(function, *operands)
+
+
+class Lanes(Emulator):
+    """Keeps a running sum in each of `width` lanes, and adds those up exactly."""
+
+    def __init__(self, rounding: Change, width: int) -> None:
+        super().__init__()
+        self.each, self.width = RunningSum(rounding), width
+
+    def total(self, place: int, terms: Tensor, running: bool) -> Tensor:
+        if running:
+            return super().total(place, terms, running)
+        terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % self.width))
+        return self.each.total(place, terms.unflatten(-1, (-1, self.width)).mT, False).sum(-2)
 
 
 class RunningSum(Emulator):

@@ -82,7 +82,7 @@ def below_a_threshold(case: Case) -> str | None:
     below = (size > 0) & (size <= threshold / 2) & whole.rounded.ne(0)
     if threshold > 1e-2 * max(1.0, float(size.max())) or share(whole.actual[below] != 0) > 0.02:
         return None
-    if threshold > 1e-3 and zeroed.all():
+    if not whole.actual.any() and case.cutoff is None:  # nothing shows where the zeros end
         return None
     if case.cutoff is not None and not case.cutoff.is_sudden:
         return None

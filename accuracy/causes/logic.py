@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 from accuracy.causes.case import Candidate, Case, Reproduction
-from accuracy.causes.constants import least_squares, wrong_constant, wrong_factor
+from accuracy.causes.constants import least_squares, wrong_constants, wrong_factor
 from accuracy.causes.elements import counted, rms, share
-from accuracy.causes.emulation import EachPrimitive, describe_step, nearest
+from accuracy.causes.emulation import DIRECTIONS, EachPrimitive, Misrounding, describe_step, nearest
+from accuracy.floats import format_of
 
 
 def _is_beyond_rounding(case: Case) -> bool:
@@ -24,20 +26,26 @@ def _is_beyond_rounding(case: Case) -> bool:
 
 
 def in_a_constant(case: Case) -> Reproduction | None:
-    if case.subject is None or (misfit := wrong_constant(case)) is None:
+    if case.subject is None or not case.sample.actual.any():
         return None
+    if not (misfits := wrong_constants(case)):
+        return None
+    # A term that is left out is a simpler fault than any other value that has the same effect.
+    misfits = [misfit for misfit in misfits if not misfit.found] or misfits
+    best = misfits[0]
     # A count that is off by one is no free parameter, and needs less evidence.
-    by_one = abs(misfit.found - misfit.value) == 1 and misfit.fit.bits >= 12
-    if not (
-        ((misfit.fit.certain or by_one) and misfit.fit.left < 0.03) or _is_beyond_rounding(case)
-    ):
+    by_one = any(abs(x.found - x.value) == 1 and x.fit.bits >= 12 for x in misfits)
+    if not (((best.fit.certain or by_one) and best.fit.left < 0.03) or _is_beyond_rounding(case)):
         return None
-    digits = next(d for d in range(4, 18) if f"{misfit.found:.{d}g}" != f"{misfit.value:.{d}g}")
-    return case.reproduction(
-        misfit.fit,
-        f"the result with {misfit.found:.{digits}g} in place of {misfit.value:.{digits}g} in "
-        f"{describe_step(misfit.step)}",
-    )
+    changes = {misfit.change: describe_step(misfit.step) for misfit in reversed(misfits)}
+    if len(changes) == 1:
+        value, found = best.change
+        text = f"the result with {found} in place of {value} in {describe_step(best.step)}"
+    else:
+        options = " or ".join(f"{value} to {found}" for value, found in [*changes][::-1][:3])
+        steps = " or ".join(dict.fromkeys(changes.values()))
+        text = f"the result with one constant of {steps} changed ({options}, which fit alike)"
+    return case.reproduction(best.fit, text)
 
 
 def in_a_factor(case: Case) -> Reproduction | None:
@@ -66,6 +74,9 @@ def _emulations(case: Case) -> Iterator[Candidate]:
     if not sample.actual.any():  # any number of faults leave nothing but zeros
         return
     yield "the precise result negated", -sample.truth
+    if case.census.quantizes and case.is_one_operator:  # its direction is all of its meaning
+        for name, direction in DIRECTIONS.items():
+            yield f"the result rounded {name}", case.emulate(Misrounding(direction))
     for ref, leaf in list(case.leaves.items())[:8] if len(case.leaves) > 1 else ():
         for value in (0.0, 1.0):
             leaves = {ref: torch.full_like(leaf, value)}
@@ -95,11 +106,32 @@ def _emulations(case: Case) -> Iterator[Candidate]:
 def reproduced(case: Case) -> Reproduction | None:
     # A sum that stalls also scales a result, roughly. Only a program can rule that out.
     most_left = 1.0 if case.subject or _is_subtle(case) else 1e-3
-    return case.best(_emulations(case), lambda: _is_beyond_rounding(case), most_left)
+    plausible = partial(_is_beyond_rounding, case)
+    return case.best(_emulations(case), plausible, most_left, complete=case.subject is not None)
 
 
 def _is_subtle(case: Case) -> bool:
     return rms(case.sample.size) < 15
+
+
+def left_at_zero(case: Case) -> str | None:
+    """Zeros for values that are too large to have been flushed or to have cancelled."""
+    whole = case.whole
+    if case.format is None or not whole.blank[whole.bad].all() or not whole.finite[whole.bad].all():
+        return None
+    least = 8 * case.format.epsilon if case.is_elementwise else 1e-6
+    large = float(whole.truth[whole.bad].abs().max()) >= least
+    if not whole.actual.any():
+        if (ordinary := case.on_ordinary_values) is None or not ordinary.rounded.any():
+            return "the output is all zeros" if large else None
+        return None if ordinary.actual.any() else "the output is all zeros, on other inputs too"
+    # Zeros that follow the values spare some sizes. Those that follow the position spare none.
+    lost, kept = (whole.truth[mask].abs() for mask in (whole.blank, whole.actual != 0))
+    if not large or len(lost) < 16 or not 1 / 4 < lost.median() / kept.median() < 4:
+        return None
+    if case.is_elementwise or case.census.quantizes or (case.at_the_corner and whole.blank[-1]):
+        return None  # it may be a branch, a level or a tail
+    return f"{counted(len(lost), len(whole))} are zero where the truth is of ordinary size"
 
 
 def by_its_steps(case: Case) -> str | None:
@@ -114,14 +146,17 @@ def by_its_size(case: Case) -> str | None:
     sample = case.sample
     if case.subject is None or not case.may_be_formula() or case.subject.rerun is None:
         return None
+    if not sample.actual.any():
+        return None
     if case.format is None:
         return f"{_extent(case)}, in a result of integers" if not case.leaves else None
-    rounded = case.emulate(EachPrimitive(nearest(case.format)))
+    # A narrow constant or a truncating sum errs as repeatably as a wrong formula does.
+    narrowest = min(case.format, format_of(torch.bfloat16), key=lambda fmt: fmt.precision)
+    rounded = case.emulate(EachPrimitive(nearest(narrowest)))
     if rounded is None or sample.reach(rounded) > 0.1 or share(sample.finite[sample.bad]) < 0.5:
         return None
     # A small error may be an approximation's, where there is a function to approximate.
-    functions = case.census.functions
-    least = 0.15 if functions - {"sqrt"} else 0.02 if functions else 0.0
+    least = 0.15 if case.census.functions - {"sqrt"} else 0.02
     if sample.relative.max() > least and case.is_systematic and not _needs_large_values(case):
         return f"{_extent(case)}, and nearby inputs give the same error, unlike rounding"
     return None

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from accuracy.causes.case import Candidate, Case, Reproduction
-from accuracy.causes.elements import same
+from accuracy.causes.elements import correlation, rms, same, share
 from accuracy.causes.emulation import (
     TF32,
     Change,
     EachStep,
+    Emulator,
+    Lanes,
     RunningSum,
     describe_step,
+    directed,
     narrower_formats,
     nearest,
 )
@@ -22,14 +27,20 @@ from accuracy.floats import Format, dtype_name, format_of
 
 REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "cumsum", "logsumexp", "linalg_vector_norm"}
 
+# About what tensor cores keep of a float8 product's total, when they accumulate fast.
+_FAST_TOTAL = replace(TF32, name="14 bits", precision=14)
 _SHORTEST = 8
-# Emulated sums take their additions one at a time, in Python.
-_MOST_ADDITIONS = 2**17
+# An emulated sum adds in a Python loop. One turn of it takes as long as this many elements do.
+_TURN = 1000
+# The elements that one emulation may add: for the usual sums, and for those in small blocks.
+_WORK, _SIDE_WORK = 40_000_000, 4_000_000
 
 
 def _formats(case: Case) -> list[Format]:
     """The formats that are too narrow to accumulate this output in."""
     if case.format is None or case.census.longest_sum < _SHORTEST:
+        return []
+    if not case.sample.actual.any():
         return []
     if case.format.bits <= 16:
         return [case.format] if case.format.bits == 16 else []
@@ -45,8 +56,8 @@ def _cast(fmt: Format) -> Change:
 
 def _affordable(case: Case, block: int) -> bool:
     census = case.census
-    additions = sum(length for length, _ in census.sums) // block
-    return additions <= _MOST_ADDITIONS and census.work // block <= 30_000_000
+    work = (census.terms + _TURN * sum(length for length, _ in census.sums)) // block
+    return work <= (_SIDE_WORK if 1 < block < 16 else _WORK)
 
 
 def _emulations(case: Case) -> Iterator[Candidate]:
@@ -60,16 +71,24 @@ def _emulations(case: Case) -> Iterator[Candidate]:
             yield f"the result with left-to-right sums {kept}", plain
             if plain is not None and case.sample.reach(plain) < 0.1:
                 continue  # no order of addition does much worse than that one
-            if longest <= 8192:
-                fused = case.emulate(RunningSum(cast, terms=False))
-                yield f"the result with left-to-right sums {kept}", fused
-                for place, (length, step) in enumerate(sums if 1 < len(sums) <= 3 else ()):
-                    text = f"the result with a sum of {length:,} terms in {step.name} {kept}"
-                    yield text, case.emulate(RunningSum(cast, only=place))
-        for block in (2**k for k in range(2, 11)):
+        for block in (2**k for k in range(10, 1, -1)):  # the quickest to emulate first
             if 4 * block <= longest and _affordable(case, block):
                 text = f"the result with sums {kept} between blocks of {block} terms"
+                yield text, case.emulate(RunningSum(cast, block, terms=False))
                 yield text, case.emulate(RunningSum(cast, block))
+                if not case.census.products:
+                    text = f"the result with sums {kept} in {block} lanes"
+                    yield text, case.emulate(Lanes(cast, block))
+        if _affordable(case, 2):
+            fused = case.emulate(RunningSum(cast, terms=False))
+            yield f"the result with left-to-right sums {kept}", fused
+            for place, (length, step) in enumerate(sums if 1 < len(sums) <= 3 else ()):
+                text = f"the result with a sum of {length:,} terms in {step.name} {kept}"
+                yield text, case.emulate(RunningSum(cast, only=place))
+    if case.census.products and _formats(case) and longest >= 128 and _affordable(case, 16):
+        for fmt, block in ((format_of(torch.float16), 16), (_FAST_TOTAL, 32)):
+            text = f"the result with sums truncated to {fmt.name} between blocks of {block} terms"
+            yield text, case.emulate(RunningSum(directed(fmt), block, terms=False))
 
 
 def reproduced(case: Case) -> Reproduction | None:
@@ -142,36 +161,77 @@ def in_a_statistic(case: Case) -> str | None:
     )
 
 
-def _is_scattered(case: Case) -> bool:
-    """For an output that cannot be probed: small errors, even over a plain sum's results."""
-    sample = case.sample
-    typical = float(sample.error.abs().median())
-    even = len(sample) >= 16 and float(sample.error.abs().max()) < 12 * typical
-    return even and not case.census.functions and float(sample.relative.median()) < 0.1
+class _Spread(Emulator):
+    """Adds to one sum's results the typical size of their `partial` sums, or of their terms."""
+
+    def __init__(self, place: int, *, partial: bool) -> None:
+        super().__init__()
+        self.place, self.partial, self.results = place, partial, 0
+
+    def _added(self, total: Tensor, parts: Tensor) -> Tensor:
+        self.results = total.numel()
+        sizes = parts.cumsum(0) if self.partial else parts
+        return total + 1e-3 * sizes.square().mean(0).sqrt()
+
+    def total(self, place: int, terms: Tensor, running: bool) -> Tensor:
+        total = super().total(place, terms, running)
+        if place != self.place or running:
+            return total
+        return self._added(total, terms.movedim(-1, 0)[..., None])
+
+    def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
+        if place != self.place:
+            return a @ b
+        if not self.partial:
+            return self._added(a @ b, (a.square() @ b.square()).sqrt()[None])
+        parts = [x @ y for x, y in zip(a.chunk(16, -1), b.chunk(16, -2), strict=True)]
+        return self._added(a @ b, torch.stack(parts))
+
+
+def _follows_the_partial_sums(case: Case) -> bool:
+    """A rounded total errs most where it was large. A lost or narrow term errs anywhere alike."""
+    sample, sums = case.sample, case.census.sums
+    place = max(range(len(sums)), key=lambda place: (sums[place][0], place))
+    spreads = [_Spread(place, partial=flag) for flag in (True, False)]
+    partial, terms = map(case.emulate, spreads)
+    if partial is None or terms is None:
+        return False
+    partial, terms = ((x - sample.truth).abs() for x in (partial, terms))
+    usable = sample.finite & (terms > 0) & partial.isfinite()
+    error, partial = ((x / terms)[usable] for x in (sample.error, partial))
+    # An error that leans with the value, as a wrong factor's does, follows them too.
+    outward = error * sample.truth[usable].sign()
+    if len(error) < 16 or outward.mean().abs() > rms(error) / 3:
+        return False
+    if error.abs().median() < rms(error) / 3:  # a few outputs hold all of it
+        return False
+    return correlation(error.abs(), partial) * min(len(error), spreads[0].results) ** 0.5 > 4
 
 
 def by_its_size(case: Case) -> str | None:
     """Errors beyond what rounding the terms would make, and within those of a narrow sum."""
     sample = case.sample
-    if case.format is None or not _formats(case) or not _affordable(case, 1):
-        return None
-    if not case.may_be_rounding():
+    if case.format is None or not _formats(case) or not case.may_be_rounding():
         return None
     if case.trace is not None and case.trace.formula_is_right and case.format.bits > 16:
         return None  # its narrow steps are in plain sight
-    if not (_is_scattered(case) if case.is_systematic is None else not case.is_systematic):
+    if share((sample.blank | sample.mismatch)[sample.bad]) > 0.5:
         return None
-    for fmt in _formats(case):
-        # Noise that cannot be made again must bear the format's mark as well.
-        if case.is_systematic is None and not same(_cast(fmt)(sample.actual), sample.actual).all():
+    follows = _follows_the_partial_sums(case)
+    if not follows and case.is_systematic is not False:
+        return None
+    block = next((size for size in (1, 16, 128) if _affordable(case, size)), None)
+    for fmt in _formats(case) if block else ():
+        if not (follows or same(_cast(fmt)(sample.actual), sample.actual).all()):
             continue
-        running = case.emulate(RunningSum(_cast(fmt)))
+        running = case.emulate(RunningSum(_cast(fmt), block or 1))
         once = case.emulate(EachStep(nearest(fmt)), case.changed(nearest(fmt)))
         if running is None or once is None or not 0.3 <= sample.reach(running) <= 50:
             continue
         if fmt == case.format or sample.reach(once) < 0.4:
+            how = "grow with the partial sums" if follows else "behave like rounding noise"
             return (
-                "the errors behave like rounding noise, and are the size that sums of "
+                f"the errors {how}, and are about the size that sums of "
                 f"{case.census.longest_sum:,} terms make when they are kept in {fmt.name}"
             )
     return None

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
+from itertools import combinations, product
 
 import torch
 from torch import Tensor
 
 from accuracy.causes.case import Candidate, Case, Reproduction
-from accuracy.causes.constants import least_squares, wrong_constant
+from accuracy.causes.constants import least_squares, wrong_constants
 from accuracy.causes.elements import counted, same, share
 from accuracy.causes.emulation import (
+    TF32,
     Change,
     EachStep,
     Emulator,
@@ -19,30 +22,56 @@ from accuracy.causes.emulation import (
     narrower_formats,
     nearest,
 )
+from accuracy.causes.tracing import operator_of
 from accuracy.floats import Format, dtype_name, format_of
+from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step
 
 
 class _Factors(Emulator):
-    """Rounds the operands of matrix products, as tensor cores do."""
+    """Rounds the operands of matrix products, as tensor cores do, or `only` one left operand."""
+
+    def __init__(self, change: Change, only: int | None = None) -> None:
+        super().__init__()
+        self.change, self.only = change, only
+
+    def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
+        if self.only is None:
+            return self.change(a) @ self.change(b)
+        return self.change(a) @ b if place == self.only else a @ b
+
+
+class _Constants(Emulator):
+    """Rounds every constant, or else just the `decays`, each b with its 1 − bⁿ and √(1 − bⁿ)."""
+
+    def __init__(self, change: Change, decays: Collection[float]) -> None:
+        super().__init__()
+        self.change, self.decays = change, decays
+
+    def constant(self, place: int, value: float) -> float:
+        if value % 1 == 0:  # a count, which a kernel keeps as an integer
+            return value
+        for decay, root in product(self.decays if 1e-6 < value < 1 else (), (1, 2)):
+            power = math.log1p(-(value**root)) / math.log(decay)
+            if math.isclose(power, round(power), rel_tol=1e-9):
+                return (1 - self._round(decay) ** round(power)) ** (1 / root)
+        return value if self.decays and value not in self.decays else self._round(value)
+
+    def _round(self, value: float) -> float:
+        return float(self.change(torch.tensor(value, dtype=torch.float64)))
+
+
+class _Scalars(Emulator):
+    """Rounds each number as it meets a tensor, and so one that is derived, such as 1/√d."""
 
     def __init__(self, change: Change) -> None:
         super().__init__()
         self.change = change
 
-    def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
-        return self.change(a) @ self.change(b)
-
-
-class _Constants(Emulator):
-    def __init__(self, fmt: Format) -> None:
-        super().__init__()
-        self.round = nearest(fmt)
-
-    def constant(self, place: int, value: float) -> float:
-        if value % 1 == 0:  # a count, which a kernel keeps as an integer
-            return value
-        return float(self.round(torch.tensor(value, dtype=torch.float64)))
+    def apply(self, function: Function, *operands: Tensor) -> Tensor:
+        if any(x.ndim for x in operands):
+            operands = tuple(x if x.ndim or x % 1 == 0 else self.change(x) for x in operands)
+        return super().apply(function, *operands)
 
 
 def _formats(case: Case) -> list[Format]:
@@ -51,6 +80,14 @@ def _formats(case: Case) -> list[Format]:
     # Rounding to a format cannot make errors far smaller than its ULP everywhere.
     largest = float((case.sample.error / case.sample.truth).abs().nan_to_num(0.0).max())
     formats = narrower_formats(case.format)
+    # Where fn works in a wider format than it returns, that work can leak too.
+    working = (format_of(s.dtype) for s in case.steps if s.dtype.is_floating_point)
+    given = (format_of(x.dtype) for x in case.leaves.values())
+    if case.format.bits <= 16 and any(f.bits > 16 for f in (*working, *given)):
+        halves = (format_of(torch.bfloat16), format_of(torch.float16))
+        formats = list(dict.fromkeys([*halves, *formats]))
+    if case.format.bits == 32 and case.census.products:  # it fits as well as float16 does
+        formats.sort(key=lambda fmt: fmt != TF32)
     # Rounding a mask of −10⁴ to float8 makes NaNs, and what is left of a result then fits anything.
     peak = case.census.peak[0] if case.subject else 0.0
     formats = [f for f in formats if f.has_infinity or peak <= f.largest]
@@ -66,30 +103,49 @@ def _formats(case: Case) -> list[Format]:
     return [f for f in formats if largest > f.epsilon / 4096 or case.sample.mismatch.any()]
 
 
+def _name(fmt: Format) -> str:
+    return "TF32 (the precision of float16)" if fmt == TF32 else fmt.name
+
+
+def _changes(fmt: Format) -> dict[str, Change]:
+    return {f"rounded to {_name(fmt)}": nearest(fmt), f"truncated to {_name(fmt)}": directed(fmt)}
+
+
 def _emulations(case: Case) -> Iterator[Candidate]:
     formats = _formats(case)
-    for fmt in formats:
-        yield f"the precise result rounded to {fmt.name}", nearest(fmt)(case.sample.truth)
-    for fmt in formats:
-        yield f"the precise result truncated to {fmt.name}", directed(fmt)(case.sample.truth)
-    for fmt in formats if case.subject else ():
-        for verb, change in (("rounded", nearest(fmt)), ("truncated", directed(fmt))):
-            to, leaves = f"{verb} to {fmt.name}", case.changed(change)
-            if case.census.sums:
+    narrower = [f for f in formats if case.format is None or f.precision < case.format.precision]
+    for fmt in sorted(narrower, key=lambda fmt: fmt == TF32):  # no result is stored as TF32
+        for to, change in _changes(fmt).items():
+            yield f"the precise result {to}", change(case.sample.truth)
+    for fmt in narrower if case.subject else ():
+        for to, change in _changes(fmt).items():
+            if case.census.products:
                 text = f"the result with the operands of matrix products {to}"
                 yield text, case.emulate(_Factors(change))
-            yield f"the result for inputs {to}", (emulated := case.emulate(leaves=leaves))
+            emulated = case.emulate(leaves=case.changed(change))
+            yield f"the result for inputs {to}", emulated
             if emulated is not None:
                 yield f"the result with inputs and output {to}", change(emulated)
-            if len(case.steps) > 1 and verb == "rounded":
-                yield f"the result with every step {to}", case.emulate(EachStep(change), leaves)
     for fmt in formats if case.subject else ():
-        for ref, leaf in list(case.leaves.items())[:4] if len(case.leaves) > 1 else ():
-            text = f"the result with {case.name_of(ref)} rounded to {fmt.name}"
-            yield text, case.emulate(leaves={ref: nearest(fmt)(leaf)})
-        for step in [step for step in case.steps[:-1] if not step.moves][:8]:
-            text = f"the result with {describe_step(step)} rounded to {fmt.name}"
-            yield text, case.emulate(EachStep(nearest(fmt), step))
+        yield from _in_one_place(case, fmt)
+
+
+def _in_one_place(case: Case, fmt: Format) -> Iterator[Candidate]:
+    change, to = nearest(fmt), f"rounded to {_name(fmt)}"
+    leaves = {ref: x for ref, x in case.changed(change).items() if not _fits(case.leaves[ref], fmt)}
+    if len(case.steps) > 1:
+        yield f"the result with every step {to}", case.emulate(EachStep(change), leaves)
+    if fmt != TF32:
+        for size in (1, 2) if len(case.leaves) <= 3 else (1,):
+            for refs in combinations(list(leaves)[:4], size):
+                text = f"the result with {' and '.join(map(case.name_of, refs))} {to}"
+                yield text, case.emulate(leaves={ref: leaves[ref] for ref in refs})
+        for step in [step for step in case.steps[:-1] if not step.moves][:10]:
+            text = f"the result with {describe_step(step)} {to}"
+            yield text, case.emulate(EachStep(change, step))
+    for place in case.census.products[1:3]:
+        text = f"the result with an operand of a product in {case.census.sums[place][1].name} {to}"
+        yield text, case.emulate(_Factors(change, place))
 
 
 def reproduced(case: Case) -> Reproduction | None:
@@ -106,11 +162,17 @@ def in_constants(case: Case) -> Reproduction | None:
     """A constant that was written, or stored, in a narrower format."""
     if case.subject is None or case.format is None:
         return _in_a_factor(case)
-    return case.best(
-        (f"the result with its constants rounded to {fmt.name}", case.emulate(_Constants(fmt)))
-        for fmt in _formats(case)
-        if fmt.bits > 8
-    ) or _in_a_derived_constant(case)
+    return case.best(_with_narrow_constants(case), complete=True) or _in_a_derived_constant(case)
+
+
+def _with_narrow_constants(case: Case) -> Iterator[Candidate]:
+    values = {value for value, _ in case.census.constants}
+    decays = [value for value in values if 0.5 < value < 1]
+    for fmt in (f for f in _formats(case) if values and f.bits > 8 and f != TF32):
+        for to, change in _changes(fmt).items():
+            faults = [_Scalars(change), _Constants(change, ()), _Constants(change, decays)]
+            for fault in faults[: 1 + any(value % 1 for value in values) + bool(decays)]:
+                yield f"the result with its constants {to}", case.emulate(fault)
 
 
 def _in_a_factor(case: Case) -> Reproduction | None:
@@ -126,7 +188,7 @@ def _in_a_derived_constant(case: Case) -> Reproduction | None:
     single = format_of(torch.float32)
     if case.format != format_of(torch.float64) or case.sample.relative.max() > 64 * single.epsilon:
         return None
-    misfit = wrong_constant(case)
+    misfit = next(iter(wrong_constants(case)), None)
     if misfit is None or not single.epsilon / 512 < abs(misfit.found / misfit.value - 1) <= 2**-23:
         return None
     return case.reproduction(
@@ -155,6 +217,8 @@ def _rounding_in(case: Case, precision: int) -> str | None:
     if trace is None or not trace.formula_is_right:
         return None
     steps = [step for step in trace.steps if _is_narrow(step, precision)]
+    if steps and operator_of(steps[-1]) == "_to_copy" and steps[-1] is trace.steps[-1]:
+        steps.pop()  # the cast to the output's dtype
     if not steps or (trace.reach_of(steps) < 0.2 and _has_exact_narrow_steps(case)):
         return None
     step = trace.worst_of(steps)
@@ -167,23 +231,6 @@ def _rounding_in(case: Case, precision: int) -> str | None:
 def _has_exact_narrow_steps(case: Case) -> bool:
     # In a float64 kernel, only the narrow steps can be what running in float64 repaired.
     return case.format != format_of(torch.float64)
-
-
-def in_a_table(case: Case) -> str | None:
-    """A tensor that the kernel brought along in float32, such as `torch.tensor(0.1)`."""
-    trace, single = case.trace, format_of(torch.float32)
-    if trace is None or case.format != format_of(torch.float64):
-        return None
-    if not single.epsilon / 4096 < case.sample.relative.max() < 256 * single.epsilon:
-        return None
-    for ref, leaf in trace.program.leaves.items():
-        narrow = ref not in trace.program.inputs and ref.dtype == torch.float32
-        if narrow and not same(leaf.bfloat16().float(), leaf).all():
-            return (
-                f"the kernel holds a float32 constant of shape {tuple(ref.shape)}, and its errors "
-                "are the size of a float32 rounding"
-            )
-    return None
 
 
 def on_a_grid(case: Case) -> str | None:
@@ -224,10 +271,14 @@ def by_its_size(case: Case) -> str | None:
     ordinary = case.on_ordinary_values
     if ordinary is None or case.is_right(ordinary):
         return None
+    # A polynomial's error may wave quickly, and a table gives one value for many inputs.
+    if case.error_is_smooth or 2 * len(sample.actual.unique()) < len(sample.distinct):
+        return None
     if case.format.bits <= 16 and any("prod" in step.name for step in case.steps):
         return None  # a running product in its own format makes as much noise
     for fmt in narrower_formats(case.format):
-        if ordinary.usual_error < fmt.epsilon / 200:
+        # Errors as large as float8's could come from anything.
+        if fmt.bits == 8 or ordinary.usual_error < fmt.epsilon / 200:
             break
         emulated = case.emulate(EachStep(nearest(fmt)), case.changed(nearest(fmt)))
         if emulated is not None and 0.25 <= sample.reach(emulated) <= 40:

@@ -34,6 +34,8 @@ class Subject:
     eager: Rerun | None = None
     #: The backend itself, where it is the user's own callable.
     kernel: Callable[..., Any] | None = None
+    #: Whether the output ends where the whole one does, as a tile from its middle does not.
+    corner: bool = True
 
     @cached_property
     def given(self) -> list[Any]:

@@ -67,6 +67,9 @@ def ignores_an_argument(case: Case) -> str | None:
         before, after = case.probe({}, eager=True), case.probe({place: other}, eager=True)
         if before is None or after is None or same(before, after).all():
             continue
+        # An earlier value errs by about as much as another one moves the result.
+        if case.sample.reach(after[case.picked], before[case.picked]) < 0.1:
+            continue
         forgotten = (case.probe({place: value}, eager=True) for value in _neutral(argument))
         if any(x is not None and case.sample.fit(x[case.picked]).holds for x in forgotten):
             continue
@@ -83,7 +86,7 @@ def in_a_copy(case: Case) -> Reproduction | None:
     theirs = [x for ref, x in trace.program.leaves.items() if ref not in trace.program.inputs]
     swaps = {}
     for ref, leaf in case.leaves.items():
-        alike = [x for x in theirs if (x.shape, x.dtype) == (leaf.shape, leaf.dtype)]
+        alike = [x.to(leaf.dtype) for x in theirs if (x.shape, x.dtype) == (ref.shape, ref.dtype)]
         if ref.shape.numel() > 1 and alike and not any(same(x, leaf).all() for x in alike):
             distances = [rms(x.double() - leaf.double()) for x in alike]
             swaps[ref] = alike[distances.index(min(distances))]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from accuracy.causes.case import Candidate, Case, Reproduction
-from accuracy.causes.elements import flat_real, rms, same, share
+from accuracy.causes.constants import least_squares
+from accuracy.causes.elements import correlation, flat_real, rms, same, share
 from accuracy.causes.emulation import Emulator
 from accuracy.causes.probes import with_values
+from accuracy.oracle.enclosures.arithmetic import Function, Mover
 
 _WIDTHS = tuple(2**k for k in range(1, 15))
 
@@ -19,7 +21,7 @@ _WIDTHS = tuple(2**k for k in range(1, 15))
 def _tails(length: int) -> list[int]:
     """The likely numbers of elements to lose: a remainder, one, or a whole last block."""
     remainders = [length % width for width in _WIDTHS if width < length]
-    blocks = [w for w in _WIDTHS if length % w == 0 and 2 * w <= length and 4 <= w <= 256]
+    blocks = [w for w in _WIDTHS if length % w == 0 and 2 * w <= length and 4 <= w <= 1024]
     return [count for count in dict.fromkeys([*remainders, 1, *blocks]) if 0 < count < length]
 
 
@@ -29,15 +31,34 @@ def _remainder(length: int, count: int) -> str:
 
 
 def at_the_end(case: Case) -> str | None:
-    """Only the last positions are wrong, along some dimension or in memory."""
+    """Only the last positions are wrong, or only they are zero, along a dimension or in memory."""
     whole = case.whole
-    size = whole.size.view(*case.shape, -1).amax(-1) if len(whole) else whole.size
+    if not case.at_the_corner:
+        return None
     # Against the bulk of the errors, since two tensors alone do not say what is innocent.
-    wrong = size > max(8.0, float(size.max()) * 1e-9 if case.subject is None else 0.0)
-    views = [(wrong.flatten(), 0), *((wrong, dim) for dim in range(wrong.ndim) if wrong.ndim > 1)]
-    for view, dim in views:
-        rows = view.movedim(dim, 0).reshape(view.shape[dim], -1)
-        hit = rows.any(1).nonzero()[:, 0]
+    floor = max(8.0, float(whole.size.max()) * 1e-9 if case.subject is None else 0.0)
+    for marks, what in ((whole.size, "wrong"), (whole.size * whole.blank, "zero")):
+        size = marks.view(*case.shape, -1).amax(-1)
+        if (end := _end(case, size, floor)) is None:
+            continue
+        dim, length, count = end
+        wrong = (size > floor).flatten()
+        if _follows_the_values(case, wrong) or not _is_unwritten(case, marks > floor, end):
+            return None
+        where = "elements" if dim is None else f"along dimension {dim}"
+        zeros = what == "wrong" and share(whole.actual[whole.bad] == 0) == 1
+        return (
+            f"only the last {count:,} of {length:,} {where} {'are' if count > 1 else 'is'} "
+            f"{what}{' (left at zero)' if zeros else ''}{_remainder(length, count)}"
+        )
+    return None
+
+
+def _end(case: Case, size: Tensor, floor: float) -> tuple[int | None, int, int] | None:
+    """The dimension (None for memory order) at whose end the errors lie, its length, and theirs."""
+    for dim in (None, *(range(size.ndim) if size.ndim > 1 else ())):
+        rows = size.reshape(-1, 1) if dim is None else size.movedim(dim, 0).flatten(1)
+        hit = (rows > floor).any(1).nonzero()[:, 0]
         if not len(hit):
             return None
         length, found = len(rows), len(rows) - int(hit[0])
@@ -45,36 +66,42 @@ def at_the_end(case: Case) -> str | None:
             continue
         count = min((n for n in _tails(length) if n >= found), default=found)
         count = count if count <= 2 * found + 2 else found
-        if 2 * count > length or share(rows[-count:]) < 0.3 or length < 5:
+        innermost = dim is None or dim == size.ndim - 1
+        if 2 * count > length or length < (8 if innermost else 16):
             continue
-        if not _is_sudden(size.flatten() if view.ndim == 1 else size, dim, count):
+        # Some head or tile has to be the last, and it fills its block.
+        if dim is None and size.ndim > 1 and count % size.shape[-1] == 0:
             continue
-        # A rare small error has to fall somewhere.
-        gross = whole.mismatch.any() or whole.relative.max() > 0.02
-        if not gross and (count / length) ** len(hit) > 1e-3:
+        small = count < 16 and (innermost or size.ndim == 2)
+        of_a_row = innermost and not case.census.products and case.census.longest_sum == length
+        if length % count == 0 and not (small or (of_a_row and share(rows[-count:] > floor) > 0.9)):
             continue
-        if _follows_the_values(case, wrong.flatten()):
-            return None
-        where = f"along dimension {dim}" if view.ndim > 1 else "elements"
-        zeros = share(whole.actual[whole.bad] == 0) == 1
-        return (
-            f"only the last {count:,} of {length:,} {where} {'are' if count > 1 else 'is'} "
-            f"wrong{' (left at zero)' if zeros else ''}{_remainder(length, count)}"
-        )
+        # An error that grows along a scan also ends up in the last positions, but gradually.
+        worst = rows.amax(1)
+        sudden = worst[-count:][:3].max() > 4 * worst[:-count][-8:].max()
+        if sudden and share(rows[-count:] > floor) >= 0.3:
+            return dim, length, count
     return None
 
 
-def _is_sudden(size: Tensor, dim: int, count: int) -> bool:
-    """An error that grows along a scan also ends up in the last positions, but gradually."""
-    rows = size.movedim(dim, 0).reshape(size.shape[dim], -1).amax(1)
-    return bool(rows[-count:][:3].max() > 4 * rows[:-count][-8:].max())
+def _is_unwritten(case: Case, wrong: Tensor, end: tuple[int | None, int, int]) -> bool:
+    """Whether an end says more than a mask, a window or a scan that goes wrong from there on."""
+    whole, (_, length, count) = case.whole, end
+    if case.subject is None or case.is_elementwise:  # only the kernel knows of positions
+        # A rare small error has to fall somewhere.
+        gross = whole.mismatch.any() or whole.relative.max() > 0.02
+        return bool(gross) or (count / length) ** min(count, int(wrong.sum())) <= 1e-3
+    actual, truth = whole.actual[wrong], whole.truth[wrong]
+    if not (actual.isfinite() & (actual != 0)).any():
+        return True
+    return len(actual) >= 8 and correlation(actual, truth) < 0.25
 
 
 def _follows_the_values(case: Case, wrong: Tensor) -> bool:
     """Whether the wrong positions hold unusual inputs, as the end of a sorted range does."""
     if case.subject is not None and case.is_elementwise:
         turned = {
-            p: with_values(x, x.flatten().flip(0).view(x.shape))
+            p: with_values(x, x.flatten()[torch.arange(x.numel()).flip(0)].view(x.shape))
             for p, x in case.subject.tensors.items()
         }
         if (output := case.probe(turned)) is not None:
@@ -101,45 +128,102 @@ def _blank(case: Case) -> bool:
     return share(blank[whole.bad]) >= 0.9 and case.subject is None
 
 
-class _Dropping(Emulator):
-    """Leaves the last terms out of some sums. `rescale` makes a mean of the others."""
+class _Resizing(Emulator):
+    """Gives sums of `length` terms `count` more. With `recount`, a mean divides by that number."""
 
-    def __init__(self, places: Collection[int], count: int, rescale: bool = False) -> None:
+    def __init__(self, length: int, count: int, recount: bool) -> None:
         super().__init__()
-        self.places, self.count, self.rescale = places, count, rescale
+        self.length, self.count, self.recount = length, count, recount
+
+    def constant(self, place: int, value: float) -> float:
+        return value + self.count if self.recount and value == self.length else value
+
+
+class _Dropping(_Resizing):
+    """Leaves the last terms out of the sums at `places`."""
+
+    def __init__(self, length: int, count: int, recount: bool, places: Collection[int]) -> None:
+        super().__init__(length, -count, recount)
+        self.places = places
 
     def total(self, place: int, terms: Tensor, running: bool) -> Tensor:
-        if place not in self.places or running:
-            return super().total(place, terms, running)
-        length = terms.shape[-1]
-        total = terms[..., : -self.count].sum(-1, keepdim=True)
-        return total * (length / (length - self.count)) if self.rescale else total
+        kept = terms[..., : self.count] if place in self.places and not running else terms
+        return super().total(place, kept, running)
 
     def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
-        if place not in self.places:
-            return a @ b
-        return a[..., : -self.count] @ b[..., : -self.count, :]
+        return a[..., : self.count] @ b[..., : self.count, :] if place in self.places else a @ b
+
+
+class _Padding(_Resizing):
+    """Reads `count` zeros past the end of each input, and lets them into the sums of `length`.
+
+    Beside each tensor it keeps what the program would have computed from those zeros.
+    """
+
+    def __init__(self, length: int, count: int, recount: bool) -> None:
+        super().__init__(length, count, recount)
+        self.padding: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+    def _alongside(self, function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+        result = function(*operands).detach()  # a new object, even if nothing was computed
+        if any(x in self.padding for x in operands):
+            self.padding[result] = function(*(self.padding.get(x, x) for x in operands))
+        return result
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        result = tensor.double().detach()
+        if self.length in tensor.shape:
+            self.padding[result] = torch.zeros_like(result)
+        return result
+
+    def apply(self, function: Function, *operands: Tensor) -> Tensor:
+        return self._alongside(function.float64, *operands)
+
+    def move(self, mover: Mover, *operands: Tensor) -> Tensor:
+        return self._alongside(mover, *operands)
+
+    def total(self, place: int, terms: Tensor, running: bool) -> Tensor:
+        total = super().total(place, terms, running)
+        if running or terms.shape[-1] != self.length or terms not in self.padding:
+            return total
+        return total + self.count * self.padding[terms][..., -1:]
+
+    def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b if a.shape[-1] == self.length else self._alongside(torch.matmul, a, b)
 
 
 def _emulations(case: Case) -> Iterator[Candidate]:
-    sums = case.census.sums
-    for length in list(dict.fromkeys(length for length, _ in sums))[:4]:
-        places = [place for place, (n, _) in enumerate(sums) if n == length]
-        alone = [[place] for place in places if place not in case.census.counts]
-        groups = [places, *(alone if 1 < len(places) <= 4 else ())]
+    census = case.census
+    for length in list(dict.fromkeys(length for length, _ in census.sums))[:4]:
+        places = [place for place, (n, _) in enumerate(census.sums) if n == length]
+        alone = [[place] for place in places if place not in census.counts]
+        recounts = (False, True)[: 1 + any(x == length for x, _ in census.constants)]
         for count in _tails(length):
-            for group in groups:
+            for group in [places, *(alone if 1 < len(places) <= 4 else ())]:
                 text = (
                     f"the result without the last {count:,} of {length:,} terms in "
-                    f"{sums[group[0]][1].name}{_remainder(length, count)}"
+                    f"{census.sums[group[0]][1].name}{_remainder(length, count)}"
                 )
-                yield text, case.emulate(_Dropping(group, count))
-                if any(math.isclose(x, length, abs_tol=1) for x, _ in case.census.constants):
-                    yield text, case.emulate(_Dropping(group, count, rescale=True))
+                for recount in recounts if group is places else (False,):
+                    yield text, case.emulate(_Dropping(length, count, recount, group))
+        widths = [width for width in _WIDTHS if 8 <= width < 2 * length and length % width]
+        for count, width in {-length % width: width for width in reversed(widths)}.items():
+            text = (
+                f"the result with {count:,} zeros counted after the {length:,} terms in "
+                f"{census.sums[places[0]][1].name}, which fill up a block of {width:,}"
+            )
+            yield from ((text, case.emulate(_Padding(length, count, x))) for x in recounts)
 
 
 def in_a_sum(case: Case) -> Reproduction | None:
-    return case.best(_emulations(case), case.may_be_formula, most_left=0.3)
+    if case.sample.mismatch[case.sample.bad].all():  # NaNs do not show how many terms made them
+        return None
+    # Any terms that a long sum loses scale it alike, so the last ones must do better than that.
+    sample, most_left = case.sample, 0.3
+    if len(sample.distinct) >= 4:
+        scaled = sample.truth * (1 + least_squares(sample, sample.truth, sample.truth))
+        most_left = min(most_left, sample.fit(scaled).left)
+    return case.best(_emulations(case), case.may_be_formula, most_left, complete=True)
 
 
 def in_whole_blocks(case: Case) -> str | None:
@@ -193,6 +277,9 @@ def probed(case: Case) -> str | None:
                 continue
             before, after = case.probe({}, eager=True), case.probe({place: last}, eager=True)
             if before is None or after is None or share(~same(before, after)[whole.bad]) < 0.5:
+                continue
+            # Where an output has that position too, only it is wrong: `at_the_end` judges those.
+            if x.shape[dim] in case.shape and share(~same(before, after)) <= 1 / x.shape[dim]:
                 continue
             others = (case.probe({place: spiked}) for spiked in (first, middle))
             if all(other is not None and not same(other, whole.actual).all() for other in others):

@@ -78,11 +78,11 @@ def _captured(program: Program) -> list[Tensor]:
 
 def _works_unseen(program: Program, kernel: Callable[..., Any], arguments: Any) -> bool:
     """Whether a tensor that passes for a constant follows the inputs, as another thread's would."""
-    if not (constants := _captured(program)):
-        return False
-    read = {ref for step in program.steps for ref in step.operands}
+    read = {*program.outputs, *(ref for step in program.steps for ref in step.operands)}
     if read.isdisjoint(program.inputs):
         return True
+    if not (constants := _captured(program)):
+        return False
     inputs, kwargs = tree_map_only(
         Tensor, lambda x: x * 0.75 if x.is_floating_point() or x.is_complex() else x, arguments
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -174,3 +175,14 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
         mean = mean + change / count
         squares = squares + change * (term - mean)
     return mean, squares
+
+
+def opaque(kernel: Function) -> Function:
+    """The kernel with its steps hidden, as those of Triton or CUDA are: torch does not record
+    what another thread does."""
+
+    def run(*inputs: Tensor) -> Any:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(kernel, *inputs).result()
+
+    return run

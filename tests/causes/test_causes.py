@@ -1,6 +1,5 @@
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from accuracy import compare, diagnose
 from accuracy.causes import NAMES
 from benchmarks.specimens import KERNELS, by_cause
+from benchmarks.specimens.parts import opaque
 
 BUGS = json.loads((Path(__file__).parents[2] / "data" / "bugs.json").read_text())["cases"]
 # Each kernel once, in its first dtype. benchmarks/faults.py runs them all.
@@ -233,7 +233,7 @@ def last_vector_overlaps(x):
         ),
         ("flush_to_zero", torch.erfc, lambda x: x.erfc() * (x < 4), [torch.tensor([5.0, 6.0])]),
         ("cancellation", torch.erfc, lambda x: 1 - x.erf(), [torch.tensor([5.0, 6.0])]),
-        ("flush_to_zero", torch.mul, lambda a, b: a * 0, normal(2, 64) / 1e5),
+        ("logic", torch.mul, lambda a, b: a * 0, normal(2, 64) / 1e5),
         ("layout", F.linear, torch.mm, [normal(8, 16), normal(16, 16, seed=1)]),
         (None, torch.floor_divide, lambda a, b: (a / b).floor(), torch.tensor([[1.0], [0.1]])),
     ],
@@ -292,21 +292,13 @@ def test_two_sound_results_show_no_cause(dtype):
     assert diagnose([a.exp() / a.exp().sum(1, True)], [a.softmax(1)]) == ()
 
 
-def out_of_sight(kernel):
-    def run(*inputs):
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(kernel, *inputs).result()
-
-    return run
-
-
 def raw_variance(x):
     return ((x * x).sum(1) - x.sum(1) ** 2 / x.shape[1]) / (x.shape[1] - 1)
 
 
 @pytest.mark.parametrize(
     "kernel",
-    [out_of_sight(raw_variance), lambda x: out_of_sight(raw_variance)(x) + 0 * x[:, 0]],
+    [opaque(raw_variance), lambda x: opaque(raw_variance)(x) + 0 * x[:, 0]],
     ids=["all of it", "part of it"],
 )
 def test_work_that_the_recording_cannot_see_is_not_taken_for_a_formula(kernel):
@@ -328,14 +320,14 @@ def test_one_output_that_is_roughly_matched_by_luck_is_no_dropped_tail():
 
     for seed in range(4):
         x = normal(40, 10, seed=seed)
-        it = measured(F.cross_entropy, x, target, backend=out_of_sight(counts_the_ignored))
+        it = measured(F.cross_entropy, x, target, backend=opaque(counts_the_ignored))
         assert not it.ok
         assert {cause.name for cause in it.causes} <= {"logic"}
 
 
 def test_an_overflow_of_float64_itself_is_no_leak():
     x = normal(8, 50, dtype=torch.float64) * 1e154
-    it = measured(lambda x: x.norm(dim=1), x, backend=out_of_sight(lambda x: (x * x).sum(1).sqrt()))
+    it = measured(lambda x: x.norm(dim=1), x, backend=opaque(lambda x: (x * x).sum(1).sqrt()))
     assert [cause.name for cause in it.causes] == ["early_overflow"]
 
 

@@ -141,6 +141,15 @@ faulty(
     ROWS,
     labels(200, 16),
 )
+faulty(
+    cause,
+    "power by a half logarithm",
+    F16,
+    torch.pow,
+    lambda x, y: (x.log() * y).exp(),
+    uniform(4, 9, 500),
+    uniform(3, 5, 500),
+)
 
 
 cause = "narrow_accumulator"

@@ -109,9 +109,22 @@ faulty(
     lambda q, k, v: softmax(q @ k.mT / 4) @ v,
     *(normal(1, 2, 12, 16, std=90),) * 3,
 )
+faulty(
+    cause,
+    "terms that overflow both ways",
+    F32,
+    torch.mm,
+    lambda a, b: (a[:, :, None] * b).sum(1),
+    normal(8, 16, std=1e20),
+    normal(16, 8, std=1e20),
+)
+faulty(
+    cause, "silu by a division", F32, F.silu, lambda x: x / (1 + (-x).exp()), uniform(-92, -89, 4)
+)
 
 
 cause = "cancellation"
+faulty(cause, "one minus erf", F32, torch.erfc, lambda x: 1 - x.erf(), uniform(5, 6, 4))
 faulty(
     cause, "exp minus one", (*WIDE, BF16), torch.expm1, lambda x: x.exp() - 1, normal(500, std=1e-2)
 )

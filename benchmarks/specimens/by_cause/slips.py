@@ -225,9 +225,26 @@ faulty(
     then(normal(200, std=9), lambda x: x.round() / 2),
 )
 faulty(cause, "remainder as fmod", F32, lambda x: x.remainder(0.7), lambda x: x.fmod(0.7), VECTOR)
+faulty(
+    cause,
+    "a factor inside",
+    F32,
+    lambda a, b: (a + b).erf(),
+    lambda a, b: ((a + b) * 1.04).erf(),
+    VECTOR,
+    VECTOR,
+)
 
 
 cause = "special_values"
+faulty(
+    cause,
+    "argmax that skips NaN",
+    F32,
+    lambda x: x.argmax(-1),
+    lambda x: x.nan_to_num(-9).argmax(-1),
+    with_entry(ROWS, math.nan),
+)
 faulty(
     cause,
     "relu as a choice",
