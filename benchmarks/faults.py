@@ -2,7 +2,9 @@
 
     python benchmarks/faults.py [--seeds 5] [--match TEXT] [--no-causes]
 
-Exits with 1 if `assert_accurate` misses a target on the main set.
+Causes are scored with each kernel's steps hidden, as a Triton or CUDA kernel's are. The scores for
+its finished output, and with its steps in view, follow. Exits with 1 if `assert_accurate` or the
+first of these scores misses a target on the main set.
 """
 
 from __future__ import annotations
@@ -25,16 +27,26 @@ if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.specimens import KERNELS, Kernel
+from benchmarks.specimens.parts import opaque
 
 OURS, STRICT = "assert_accurate", "assert_accurate, strict"
-CAUGHT, FALSE_ALARMS, RIGHT_CAUSES, WRONG_CAUSES = 0.98, 0.01, 0.80, 0.05
+CAUGHT, FALSE_ALARMS, RIGHT_CAUSES, WRONG_CAUSES = 0.98, 0.01, 0.90, 0.01
+HIDDEN, FINISHED, IN_VIEW = WAYS = ("steps hidden", "finished output", "steps in view")
 
 
 @dataclass(frozen=True)
 class Run:
     kernel: Kernel
     passed: dict[str, bool]
-    cause: str | None
+    #: The first cause, for each way of passing the kernel that was tried.
+    causes: dict[str, str | None]
+
+
+def first_causes(kernel: Kernel, seed: int, ways: Sequence[str] = WAYS) -> dict[str, str | None]:
+    output = kernel.kernel(*kernel.inputs(seed))
+    forms = {HIDDEN: opaque(kernel.kernel), FINISHED: output, IN_VIEW: kernel.kernel}
+    result = accuracy.compare(kernel.fn, *kernel.inputs(seed), backends={w: forms[w] for w in ways})
+    return {way: next((cause.name for cause in result[way].causes), None) for way in ways}
 
 
 def run(kernel: Kernel, seed: int, causes: bool) -> Run:
@@ -47,9 +59,8 @@ def run(kernel: Kernel, seed: int, causes: bool) -> Run:
     else:
         passed = True
     measured = accuracy.compare(kernel.fn, *inputs, backends={"kernel": kernel.kernel})["kernel"]
-    named = measured.causes if causes and kernel.cause else ()
     outcomes = {OURS: passed, STRICT: measured.ok, **measured.rules}
-    return Run(kernel, outcomes, named[0].name if named else None)
+    return Run(kernel, outcomes, first_causes(kernel, seed) if causes and kernel.cause else {})
 
 
 def rejected(runs: Sequence[Run], rule: str) -> float:
@@ -70,13 +81,17 @@ def report(title: str, runs: Sequence[Run], causes: bool) -> bool:
     mistakes = [f"missed: {run.kernel.name}" for run in faulty if run.passed[OURS]]
     mistakes += [f"false alarm: {run.kernel.name}" for run in sound if not run.passed[OURS]]
     met = (not faulty or rejected(faulty, OURS) >= CAUGHT) and rejected(sound, OURS) <= FALSE_ALARMS
-    if causes and faulty:
-        misnamed = [run for run in faulty if run.cause not in (None, run.kernel.cause)]
-        right = sum(run.cause == run.kernel.cause for run in faulty) / len(faulty)
+    for way in WAYS if causes and faulty else ():
+        misnamed = [run for run in faulty if run.causes[way] not in (None, run.kernel.cause)]
+        right = sum(run.causes[way] == run.kernel.cause for run in faulty) / len(faulty)
         wrong = len(misnamed) / len(faulty)
-        print(f"first cause: {right:.1%} right, {wrong:.1%} wrong, {1 - right - wrong:.1%} unnamed")
-        mistakes += [f"{run.cause} for {run.kernel.cause}: {run.kernel.name}" for run in misnamed]
-        met = met and right >= RIGHT_CAUSES and wrong <= WRONG_CAUSES
+        unnamed = 1 - right - wrong
+        print(f"first cause, {way}: {right:.1%} right, {wrong:.1%} wrong, {unnamed:.1%} unnamed")
+        mistakes += [
+            f"{run.causes[way]} for {run.kernel.cause}, {way}: {run.kernel.name}"
+            for run in misnamed
+        ]
+        met = met and (way != HIDDEN or (right >= RIGHT_CAUSES and wrong <= WRONG_CAUSES))
     for mistake, times in Counter(mistakes).items():
         print(f"  {times}× {mistake}")
     return met

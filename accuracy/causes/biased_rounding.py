@@ -87,8 +87,6 @@ def by_its_sign(case: Case) -> str | None:
     accumulates = case.census.sums and case.format.bits > 16
     if not accumulates and float(ulps.quantile(0.9)) > 1.5 + len(case.steps):
         return None
-    if not accumulates and _lean(sample)[1] < 0:
-        return None
     sides = {
         "toward zero": error * truth < 0,
         "away from zero": error * truth > 0,
@@ -97,6 +95,8 @@ def by_its_sign(case: Case) -> str | None:
     }
     name = max(sides, key=lambda name: share(sides[name]))
     if share(sides[name]) < (0.9 if len(error) >= 100 else 0.99):
+        return None
+    if "zero" in name and not accumulates and _lean(sample)[1] < 0:
         return None
     return (
         f"{share(sides[name]):.0%} of the errors point {name}, and their median is "

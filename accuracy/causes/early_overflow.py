@@ -22,6 +22,8 @@ from accuracy.oracle.program import Step, collect
 
 # These give an infinity at a pole, which is no overflow.
 _POLES = {"div", "log", "log1p", "log2", "log10", "reciprocal", "rsqrt", "masked_fill", "where"}
+# An exponential may overflow for one sign alone.
+_SIDES: tuple[Change, ...] = (torch.positive, torch.negative, torch.abs)
 
 
 def _is_drastic(case: Case) -> bool:
@@ -175,7 +177,7 @@ def by_its_inputs(case: Case) -> str | None:
         marked = case.run(_Marking(kind, side, limit))
         return None if marked is None or share(marked.isnan()[mask]) < 0.95 else marked.isnan()
 
-    for (kind, least, how), side in product(_routes(case, fmt), (Tensor.clone, torch.neg, abs)):
+    for (kind, least, how), side in product(_routes(case, fmt), _SIDES):
         limit, hit = least, reached(kind, side, least)
         if hit is None:
             continue

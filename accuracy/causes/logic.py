@@ -11,6 +11,7 @@ from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.constants import least_squares, wrong_constants, wrong_factor
 from accuracy.causes.elements import counted, rms, share
 from accuracy.causes.emulation import DIRECTIONS, EachPrimitive, Misrounding, describe_step, nearest
+from accuracy.causes.narrow_accumulator import may_have_stalled
 from accuracy.floats import format_of
 
 
@@ -129,7 +130,7 @@ def left_at_zero(case: Case) -> str | None:
     lost, kept = (whole.truth[mask].abs() for mask in (whole.blank, whole.actual != 0))
     if not large or len(lost) < 16 or not 1 / 4 < lost.median() / kept.median() < 4:
         return None
-    if case.is_elementwise or case.census.quantizes or (case.at_the_corner and whole.blank[-1]):
+    if case.is_elementwise or case.census.quantizes or _ends_in_zeros(case):
         return None  # it may be a branch, a level or a tail
     return f"{counted(len(lost), len(whole))} are zero where the truth is of ordinary size"
 
@@ -146,7 +147,7 @@ def by_its_size(case: Case) -> str | None:
     sample = case.sample
     if case.subject is None or not case.may_be_formula() or case.subject.rerun is None:
         return None
-    if not sample.actual.any():
+    if not sample.actual.any() or _ends_in_zeros(case):
         return None
     if case.format is None:
         return f"{_extent(case)}, in a result of integers" if not case.leaves else None
@@ -157,9 +158,17 @@ def by_its_size(case: Case) -> str | None:
         return None
     # A small error may be an approximation's, where there is a function to approximate.
     least = 0.15 if case.census.functions - {"sqrt"} else 0.02
-    if sample.relative.max() > least and case.is_systematic and not _needs_large_values(case):
-        return f"{_extent(case)}, and nearby inputs give the same error, unlike rounding"
-    return None
+    if sample.relative.max() <= least or not case.is_systematic:
+        return None
+    if _needs_large_values(case) or may_have_stalled(case):
+        return None
+    return f"{_extent(case)}, and nearby inputs give the same error, unlike rounding"
+
+
+def _ends_in_zeros(case: Case) -> bool:
+    """A last block that is left unwritten is as likely a tail as a head or a tile."""
+    whole = case.whole
+    return case.at_the_corner and bool(whole.blank[-1]) and share(whole.blank[whole.bad]) == 1
 
 
 def _needs_large_values(case: Case) -> bool:

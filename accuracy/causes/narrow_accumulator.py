@@ -102,6 +102,14 @@ def reproduced(case: Case) -> Reproduction | None:
     return case.best(_emulations(case), plausible)
 
 
+def may_have_stalled(case: Case) -> bool:
+    """A total that has outgrown its terms errs grossly, and alike on nearby inputs."""
+    if not (formats := _formats(case)) or not _affordable(case, 1):
+        return False
+    running = case.emulate(RunningSum(_cast(formats[-1])))
+    return running is not None and case.sample.fit(running).left < 0.5
+
+
 def in_a_loop(case: Case) -> str | None:
     """The kernel's own chain of additions, or of multiplications where `fn` takes a product."""
     if case.format is None or case.is_elementwise:

@@ -81,9 +81,8 @@ def _formats(case: Case) -> list[Format]:
     largest = float((case.sample.error / case.sample.truth).abs().nan_to_num(0.0).max())
     formats = narrower_formats(case.format)
     # Where fn works in a wider format than it returns, that work can leak too.
-    working = (format_of(s.dtype) for s in case.steps if s.dtype.is_floating_point)
-    given = (format_of(x.dtype) for x in case.leaves.values())
-    if case.format.bits <= 16 and any(f.bits > 16 for f in (*working, *given)):
+    dtypes = {*(step.dtype for step in case.steps), *(ref.dtype for ref in case.leaves)}
+    if case.format.bits <= 16 and dtypes & {torch.float32, torch.float64}:
         halves = (format_of(torch.bfloat16), format_of(torch.float16))
         formats = list(dict.fromkeys([*halves, *formats]))
     if case.format.bits == 32 and case.census.products:  # it fits as well as float16 does
@@ -236,7 +235,7 @@ def _has_exact_narrow_steps(case: Case) -> bool:
 def on_a_grid(case: Case) -> str | None:
     """Every output is a value of a narrower format, though the true values are not."""
     sample = case.sample
-    if case.format is None:
+    if case.format is None or case.census.quantizes:  # a few levels fit any format
         return None
     for fmt in reversed(narrower_formats(case.format)):
         round_ = nearest(fmt)

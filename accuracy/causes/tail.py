@@ -72,7 +72,7 @@ def _end(case: Case, size: Tensor, floor: float) -> tuple[int | None, int, int] 
         # Some head or tile has to be the last, and it fills its block.
         if dim is None and size.ndim > 1 and count % size.shape[-1] == 0:
             continue
-        small = count < 16 and (innermost or size.ndim == 2)
+        small = size.ndim == 1 or (count < 16 and (innermost or size.ndim == 2))
         of_a_row = innermost and not case.census.products and case.census.longest_sum == length
         if length % count == 0 and not (small or (of_a_row and share(rows[-count:] > floor) > 0.9)):
             continue

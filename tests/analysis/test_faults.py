@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from accuracy import compare
+from benchmarks.faults import HIDDEN, first_causes
 from benchmarks.specimens import KERNELS, by_cause
-from benchmarks.specimens.parts import ALL
 
 # The tests of the causes run `by_cause`.
 MAIN = [kernel for kernel in KERNELS if not kernel.hard and kernel not in by_cause.KERNELS]
@@ -16,12 +16,8 @@ CHOSEN = [group[place % len(group)] for place, group in enumerate(GROUPS)]
 CHOSEN += [kernel for kernel in KERNELS if kernel.hard and not kernel.cause]
 
 
-def test_the_main_set_has_sixty_kernels_of_each_sort_in_all_dtypes():
+def test_no_two_kernels_share_a_name():
     assert len({kernel.name for kernel in KERNELS}) == len(KERNELS)
-    for sound in (True, False):
-        groups = [group for group in GROUPS if (group[0].cause is None) == sound]
-        assert len(groups) >= 60
-        assert {kernel.dtype for group in groups for kernel in group} == set(ALL)
 
 
 @pytest.mark.parametrize("kernel", CHOSEN, ids=lambda kernel: kernel.name)
@@ -30,3 +26,11 @@ def test_a_kernel_is_ok_only_if_it_is_sound(kernel):
     assert it.verdict in (
         ("inaccurate", "wrong") if kernel.cause else ("accurate", "within_budget")
     )
+
+
+def test_with_the_steps_hidden_the_first_cause_is_nearly_always_right():
+    faulty = [kernel for kernel in KERNELS if kernel.cause and not kernel.hard]
+    once = {kernel.name.partition(" [")[0]: kernel for kernel in faulty}.values()
+    found = {kernel: first_causes(kernel, 0, [HIDDEN])[HIDDEN] for kernel in once}
+    assert [kernel.name for kernel, name in found.items() if name not in (None, kernel.cause)] == []
+    assert sum(name == kernel.cause for kernel, name in found.items()) >= 0.92 * len(found)

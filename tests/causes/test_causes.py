@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from accuracy import compare, diagnose
 from accuracy.causes import NAMES
-from benchmarks.specimens import KERNELS, by_cause
+from benchmarks.specimens import by_cause
 from benchmarks.specimens.parts import opaque
 
 BUGS = json.loads((Path(__file__).parents[2] / "data" / "bugs.json").read_text())["cases"]
@@ -36,14 +36,6 @@ def test_each_of_the_thirteen_causes_has_a_kernel():
 def test_a_planted_fault_is_named(kernel):
     it = measured(kernel.fn, *kernel.inputs(0), backend=kernel.kernel)
     assert [cause.name for cause in it.causes[:1]] == [kernel.cause]
-
-
-def test_the_other_kernels_of_the_benchmark_get_their_causes():
-    others = [k for k in KERNELS if k.cause and not k.hard and k not in by_cause.KERNELS][::6]
-    found = [(k.cause, measured(k.fn, *k.inputs(1), backend=k.kernel).causes) for k in others]
-    named = [causes[0].name == cause for cause, causes in found if causes]
-    assert named.count(True) >= 0.8 * len(others) > 0
-    assert named.count(False) <= 0.05 * len(others)
 
 
 @pytest.mark.parametrize(
