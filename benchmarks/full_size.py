@@ -67,7 +67,9 @@ class Work:
         return [
             torch.randint(shape.stop, [shape.start], **options)
             if isinstance(shape, range)
-            else torch.randn(shape[0] * (times if i in self.cut else 1), *shape[1:], **options).to(dtype)
+            else torch.randn(shape[0] * (times if i in self.cut else 1), *shape[1:], **options).to(
+                dtype
+            )
             for i, shape in enumerate(self.shapes)
         ]
 
@@ -85,21 +87,50 @@ attention, QKV = of_heads(causal), (0, 1, 2)
 ON_A_CPU = [
     Work("1024³ product", torch.mm, [(1024, 1024)] * 2),
     Work("softmax, 1024 × 4096", lambda x: x.softmax(-1), [(1024, 4096)]),
-    Work("layer norm, 1024 × 4096", lambda x, w, b: F.layer_norm(x, w.shape, w, b), [(1024, 4096), (4096,), (4096,)]),
+    Work(
+        "layer norm, 1024 × 4096",
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+        [(1024, 4096), (4096,), (4096,)],
+    ),
     Work("causal attention, 4 × 1,024 × 64", attention, [(4, 1024, 64)] * 3, cut=QKV),
 ]
 ON_A_GPU = [
     Work("8192³ product", torch.mm, [(8192, 8192)] * 2, 0.5),
     Work("causal attention, 32 × 8,192 × 128", attention, [(32, 8192, 128)] * 3, 1.5, QKV, 32),
     Work("causal attention, 8 × 32,768 × 128", attention, [(8, 32768, 128)] * 3, 4, QKV, 8),
-    Work("attention's gradients, 16 × 2,048 × 128", with_gradients(attention), [(16, 2048, 128)] * 4, 1.5, (*QKV, 3)),
-    Work("RMSNorm and its gradients, 8192 × 4096", with_gradients(rms_norm, result=True), [(8192, 4096), (4096,), (8192, 4096)], 0.5, (0, 2)),
-    Work("cross entropy's gradient, 1024 × 128,256", cross_entropy_gradient, [(1024, 128256), range(1024, 128256)], 1, (0, 1)),
-    Work("convolution, 16 × 128 × 56 × 56", functools.partial(F.conv2d, padding=1), [(16, 128, 56, 56), (128, 128, 3, 3)], 0.5),
+    Work(
+        "attention's gradients, 16 × 2,048 × 128",
+        with_gradients(attention),
+        [(16, 2048, 128)] * 4,
+        1.5,
+        (*QKV, 3),
+    ),
+    Work(
+        "RMSNorm and its gradients, 8192 × 4096",
+        with_gradients(rms_norm, result=True),
+        [(8192, 4096), (4096,), (8192, 4096)],
+        0.5,
+        (0, 2),
+    ),
+    Work(
+        "cross entropy's gradient, 1024 × 128,256",
+        cross_entropy_gradient,
+        [(1024, 128256), range(1024, 128256)],
+        1,
+        (0, 1),
+    ),
+    Work(
+        "convolution, 16 × 128 × 56 × 56",
+        functools.partial(F.conv2d, padding=1),
+        [(16, 128, 56, 56), (128, 128, 3, 3)],
+        0.5,
+    ),
 ]
 
 
-def timed(call: Callable[[], Any], repeats: int = 1, clock: Callable[[], float] = time.perf_counter) -> float:
+def timed(
+    call: Callable[[], Any], repeats: int = 1, clock: Callable[[], float] = time.perf_counter
+) -> float:
     times = []
     for _ in range(repeats):
         start = clock()
@@ -135,7 +166,9 @@ def widened(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def on_a_cpu(work: Work) -> tuple[list[Any], bool]:
     def by_hand(inputs: list[Tensor]) -> None:
-        torch.testing.assert_close(work.fn(*inputs), work.fn(*widened(inputs)).float(), atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(
+            work.fn(*inputs), work.fn(*widened(inputs)).float(), atol=1e-3, rtol=1e-3
+        )
 
     def ours(inputs: list[Tensor]) -> None:
         accuracy.assert_accurate(work.fn, *inputs)
@@ -154,7 +187,14 @@ def on_a_gpu(work: Work) -> tuple[list[Any], bool]:
 
     def in_float64() -> None:
         for part in range(work.parts):
-            work.fn(*widened([x.chunk(work.parts)[part] if i in work.cut else x for i, x in enumerate(inputs)]))
+            work.fn(
+                *widened(
+                    [
+                        x.chunk(work.parts)[part] if i in work.cut else x
+                        for i, x in enumerate(inputs)
+                    ]
+                )
+            )
 
     def ours() -> None:
         accuracy.assert_accurate(work.fn, *inputs)

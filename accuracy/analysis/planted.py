@@ -38,9 +38,11 @@ def _shortened(terms: Tensor) -> Tensor:
     return torch.nn.functional.pad(terms[..., :-1], (0, 1)) if terms.shape[-1] > 1 else terms
 
 
-def in_the_result(true: Tensor, fmt: Format) -> Iterator[tuple[str, Tensor]]:
-    """Each fault's name and its values, given real and finite true ones."""
-    typical, places = float(root_mean_square(true)), torch.arange(true.numel()).view(true.shape)
+def in_the_result(true: Tensor, weights: Tensor, fmt: Format) -> Iterator[tuple[str, Tensor]]:
+    """Each fault's name and its values, given rows of finite true components that stand for so
+    many elements each. The last stands for itself."""
+    count, places = float(weights.sum()), torch.arange(true.numel()).view(true.shape)
+    typical = float(root_mean_square(true * (weights[:, None] * len(true) / count).sqrt()))
     yield "a last cast that truncates", directed(fmt)(true)
     for narrow in narrower_formats(fmt)[:1]:
         yield f"the result through {narrow.name}", nearest(narrow)(true)
@@ -50,8 +52,9 @@ def in_the_result(true: Tensor, fmt: Format) -> Iterator[tuple[str, Tensor]]:
     yield "subnormal results flushed to zero", true * (true.abs() >= fmt.smallest_normal)
     yield "zeros for values under 1% of the typical one", true * (true.abs() >= typical / 100)
     yield "the last element left at zero", true * (places < true.numel() - 1)
-    middling = true.flatten().abs().median(0).indices
-    hidden = typical * true.numel() ** 0.5 * 10 ** (-61 / 20)
+    alone = weights == 1
+    middling = places[alone].flatten()[true[alone].flatten().abs().median(0).indices]
+    hidden = typical * (count * true.shape[1]) ** 0.5 * 10 ** (-61 / 20)
     yield "one outlier that leaves an SNR of 61 dB", true + (places == middling) * hidden
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from accuracy.causes import find_causes
-from accuracy.causes.probes import Subject
+from accuracy.causes.probes import Subject, Window
 from accuracy.oracle.program import Program
 from accuracy.oracle.tiles.slicing import largest_tensor
+from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.tiled import Truth
 from accuracy.verdict.hearing import Verdict
 from accuracy.verdict.results import Cause
@@ -22,6 +24,10 @@ _WORK, _LEAST = 2**19, 512
 
 def is_small(program: Program) -> bool:
     return largest_tensor(program, streamed=False) <= _SMALL
+
+
+def small_tile(truth: Truth, place: int, index: Sequence[int]) -> Tile:
+    return truth.tiling.around(place, index, _WORK, _LEAST)
 
 
 def causes_of(
@@ -38,18 +44,24 @@ def causes_of(
     index = worst if verdict.index is None else verdict.index
     if index is None or verdict.name not in ("within_budget", "inaccurate", "wrong"):
         return ()
-    tile = truth.tiling.around(place, index, _WORK, _LEAST)
+    # Failures that reach the last element may be a tail, which shows there.
+    last = tuple(size - 1 for size in output.shape)
+    if verdict.beyond is not None and verdict.beyond[last]:
+        index = last
+    tile = small_tile(truth, place, index)
     assert tile.box is not None
     budget, (precise,) = subject.budget.of(tile), truth.of(tile)
     own = subject.budget.tiling is truth.tiling
     program = budget.standing_alone() if own else truth.tiling.program_of(tile)
+    from_inputs = truth.tiling.kept.keys().isdisjoint(program.leaves)
+    window = Window(subject.program, place, tile, verdict.beyond, from_inputs)
+    part = replace(subject, program=program, budget=budget, window=window)
     beyond = verdict.beyond if verdict.beyond is None else tile.of(verdict.beyond)
-    corner = all(span.stop == size for span, size in zip(tile.box, output.shape, strict=True))
-    part = Subject(program, budget, subject.casts, corner=corner)
     found = find_causes(
         part, 0, tile.of(output.to_dense()), precise, replace(verdict, beyond=beyond)
     )
-    subject.budget.release(), truth.release()
+    subject.budget.release()
+    truth.release()
     if precise.shape == output.shape:
         return found
     where = ", ".join(f"{span.start}:{span.stop}" for span in tile.box)

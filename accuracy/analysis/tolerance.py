@@ -12,15 +12,11 @@ from torch import Tensor
 
 from accuracy.analysis import planted
 from accuracy.analysis.compare import run_trial
-from accuracy.budget import Budget, budget_for
-from accuracy.budget.noisy import UNIFORM, real_parts, rounding
-from accuracy.budget.probes import root_mean_square
-from accuracy.errors import AccuracyError, UnknownValueError
-from accuracy.floats import Format, format_of, round_to_format
-from accuracy.metrics.pairs import is_integer
+from accuracy.analysis.gathering import Output, gather, sizes
+from accuracy.budget.noisy import UNIFORM, real_parts
+from accuracy.errors import AccuracyError
 from accuracy.processwide import gradual_underflow
 from accuracy.tables import html_table, text_table
-from accuracy.verdict.results import Measurement
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -132,8 +128,8 @@ def tolerance(
     measured, run = trial.comparison[label], trial.runs[label]
     if not measured.ran:
         raise AccuracyError(f"{label} did not run, so it has no tolerance: {measured.reason}")
-    budget = budget_for(run, trial.program, casts)
-    outputs = list(_outputs(trial.comparison["eager"], budget))
+    summarised = [name for name, x in trial.comparison.items() if x.summary is not None]
+    outputs = list(gather(trial, trial.budget(label), summarised))
     if not outputs:
         raise AccuracyError(
             "fn returns no finite float for a tolerance to apply to; compare its results exactly"
@@ -142,11 +138,9 @@ def tolerance(
         "correctly rounded": [x.rounded(x.true) for x in outputs],
         "rounded at every step": [x.rounded(x.true + x.drift) for x in outputs],
     }
-    floor, notes = min(x.snr_floor() for x in outputs), _gaps(outputs)
-    for name, measurement in trial.comparison.items():
-        if measurement.summary is None:
-            continue
-        values = [real_parts(measurement.parts[x.place].output) for x in outputs]
+    floor, notes = min(map(_snr_floor, outputs)), _gaps(outputs)
+    for name in summarised:
+        measurement, values = trial.comparison[name], [x.results[name] for x in outputs]
         # Tests compare with eager, so its small faults must pass too.
         if measurement.ok or (name == "eager" and _snr(outputs, values) >= floor):
             sound[name] = values
@@ -159,99 +153,57 @@ def tolerance(
     # A quantized kernel has its own errors beside any fault.
     lossy = run.quantization is not None or run.working_dtype is not None
     start = sound.get(label) if lossy else None
-    faults = _faults(outputs, budget, start or [x.true for x in outputs])
     attempts = [
-        _attempt(name, group is sound, outputs, values, (atol, rtol, floor))
-        for group in (sound, faults)
-        for name, values in group.items()
+        _attempt(name, True, outputs, values, (atol, rtol, floor)) for name, values in sound.items()
     ]
-    hidden = max(x.norm(x.true) for x in outputs) * 10 ** (-floor / 20)
+    attempts += [
+        _attempt(name, False, where, values, (atol, rtol, floor))
+        for name, where, values in _faults(outputs, casts, start or [x.true for x in outputs])
+    ]
+    hidden = max(x.norm(sizes(x.true)) for x in outputs) * 10 ** (-floor / 20)
     return Tolerance(atol, rtol, floor, tuple(attempts), hidden, tuple(notes))
 
 
-@dataclass(frozen=True, eq=False)
-class _Output:
-    """A float output. Its tensors have a last dimension for the real components."""
-
-    place: int
-    format: Format
-    true: Tensor
-    deviation: Tensor
-    drift: Tensor
-    #: The elements with a finite true value in the format's range.
-    used: Tensor
-
-    def rounded(self, values: Tensor) -> Tensor:
-        return round_to_format(values, self.format)
-
-    def sizes(self, values: Tensor) -> Tensor:
-        parts = values[self.used].abs()
-        return parts[:, 0] if parts.shape[1] == 1 else torch.hypot(*parts.unbind(1))
-
-    def errors(self, values: Tensor) -> Tensor:
-        return self.sizes(values - self.true).nan_to_num(math.inf, math.inf)
-
-    def norm(self, values: Tensor) -> float:
-        return _norm(self.sizes(values))
-
-    def bounded_deviations(self) -> Tensor:
-        return self.sizes(self.deviation).nan_to_num(0, 0)
-
-    def snr_floor(self) -> float:
-        """Two sound kernels, with room for chance where a few elements carry the noise."""
-        deviations = self.bounded_deviations()
-        if not deviations.any():
-            return math.inf
-        squares = (deviations / deviations.max()).square()
-        carriers = float(squares.sum().square() / squares.square().sum())
-        noise = _norm(deviations) * math.sqrt(2) * (1 + 4 / math.sqrt(carriers))
-        return _decibels(self.norm(self.true), noise)
+def _snr_floor(x: Output) -> float:
+    """Two sound kernels, with room for chance where a few elements carry the noise."""
+    deviations = x.bounded_deviations()
+    if not deviations.any():
+        return math.inf
+    squares = (deviations / deviations.max()).square()
+    carriers = float((squares @ x.weights).square() / (squares.square() @ x.weights))
+    noise = x.norm(deviations) * math.sqrt(2) * (1 + 4 / math.sqrt(carriers))
+    return _decibels(x.norm(sizes(x.true)), noise)
 
 
-def _outputs(eager: Measurement, budget: Budget) -> Iterator[_Output]:
-    for place, part in enumerate(eager.parts):
-        truth = part.precise
-        if is_integer(truth.dtype):
-            continue
-        if truth.status == "unknown" and not truth.known.any():
-            raise UnknownValueError(f"a tolerance needs the precise result: {truth.reason}")
-        fmt, true = format_of(budget.program.outputs[place].dtype), real_parts(truth.value)
-        used = round_to_format(true, fmt).isfinite().all(-1)
-        if used.any():
-            allowance = budget.allowance(place)
-            deviation = allowance.deviation.maximum(rounding(true, fmt))
-            yield _Output(place, fmt, true, deviation, allowance.drift, used)
-
-
-def _gaps(outputs: Sequence[_Output]) -> list[str]:
-    count = sum(int((~x.sizes(x.deviation).isfinite()).sum()) for x in outputs)
+def _gaps(outputs: Sequence[Output]) -> list[str]:
+    count = sum(int(x.weights[~sizes(x.deviation).isfinite()].sum()) for x in outputs)
     return [f"{count} elements have no finite budget, and other kernels may fail there."] * (
         count > 0
     )
 
 
-def _fitted(outputs: Sequence[_Output], sound: Sequence[Sequence[Tensor]]) -> tuple[float, float]:
+def _fitted(outputs: Sequence[Output], sound: Sequence[Sequence[Tensor]]) -> tuple[float, float]:
     """Split each deviation into a part that grows with the value and a part that does not."""
-    sizes = torch.cat([x.sizes(x.true) for x in outputs])
+    values = torch.cat([sizes(x.true) for x in outputs])
     deviations = torch.cat([x.bounded_deviations() for x in outputs])
     least = max(x.format.epsilon for x in outputs) * UNIFORM
     margin = _WIDE_MARGIN if all(x.format.bits > 16 for x in outputs) else _HALF_MARGIN
 
     def rest(relative: float) -> float:
-        share = (relative * sizes / deviations).nan_to_num(1).clamp(max=1)
+        share = (relative * values / deviations).nan_to_num(1).clamp(max=1)
         return float((deviations * (1 - share.square()).sqrt()).max())
 
-    ratios = (deviations / sizes)[sizes > 0].sort().values
+    ratios = (deviations / values)[values > 0].sort().values
     shares = (0.0, 0.25, 0.5, 0.75, 0.9, 0.99, 1.0) if len(ratios) else ()
     candidates = {least, *(float(ratios[int(share * (len(ratios) - 1))]) for share in shares)}
     relative = min(
         (x for x in sorted(candidates) if x == least or least < x < 1 / margin),
-        key=lambda x: float((rest(x) + x * sizes[sizes > 0]).log().sum()),
+        key=lambda x: float((rest(x) + x * values[values > 0]).log().sum()),
     )
-    absolute = rest(least if len(sizes) < _FEW else relative)
+    absolute = rest(least if len(values) < _FEW else relative)
     rtol = _rounded_up(margin * relative)
-    errors = [torch.cat(list(map(_Output.errors, outputs, values))) for values in sound]
-    seen = max(float((2 * x.nan_to_num(0, 0) - rtol * sizes).max()) for x in errors)
+    errors = [torch.cat(list(map(Output.errors, outputs, results))) for results in sound]
+    seen = max(float((2 * x.nan_to_num(0, 0) - rtol * values).max()) for x in errors)
     underflow = max(x.format.smallest_subnormal for x in outputs)
     return _rounded_up(max(margin * absolute, seen, underflow)), rtol
 
@@ -263,49 +215,45 @@ def _rounded_up(value: float) -> float:
 
 
 def _faults(
-    outputs: Sequence[_Output], budget: Budget, start: Sequence[Tensor]
-) -> dict[str, list[Tensor]]:
+    outputs: Sequence[Output], casts: str, start: Sequence[Tensor]
+) -> Iterator[tuple[str, list[Output], list[Tensor]]]:
     """Each is planted in the largest output. Those that change nothing are left out."""
-    slot = max(range(len(outputs)), key=lambda slot: int(outputs[slot].used.sum()))
-    target, clean = outputs[slot], [x.rounded(y) for x, y in zip(outputs, start, strict=True)]
-    used = target.used[..., None].expand(target.true.shape)
+    slot = max(range(len(outputs)), key=lambda slot: float(outputs[slot].weights.sum()))
+    target, block = outputs[slot], outputs[slot].block
+    assert block is not None
+    last = slice(len(target.true) - int(block.used.sum()), None)
     found = [
-        (name, start[slot].masked_scatter(used, values))
-        for name, values in planted.in_the_result(start[slot][used], target.format)
+        (name, target, start[slot], values)
+        for name, values in planted.in_the_result(start[slot], target.weights, target.format)
     ]
     found += [
-        (name, start[slot] + real_parts(change))
-        for name, change in planted.in_the_steps(budget.program, target.place, budget.casts)
+        (name, target[last], start[slot][last], start[slot][last] + real_parts(change)[block.used])
+        for name, change in planted.in_the_steps(block.program, block.place, casts)
     ]
-    return {
-        name: [*clean[:slot], result, *clean[slot + 1 :]]
-        for name, values in found
-        if ((result := target.rounded(values)) != clean[slot])[used].any()
-    }
+    others = [(x, x.rounded(y)) for x, y in zip(outputs, start, strict=True) if x is not target]
+    for name, where, clean, values in found:
+        if ((result := where.rounded(values)) != where.rounded(clean)).any():
+            yield name, [where, *(x for x, _ in others)], [result, *(y for _, y in others)]
 
 
 def _attempt(
     name: str,
     sound: bool,
-    outputs: Sequence[_Output],
+    outputs: Sequence[Output],
     values: Sequence[Tensor],
     limits: tuple[float, float, float],
 ) -> Attempt:
     atol, rtol, floor = limits
-    errors = torch.cat(list(map(_Output.errors, outputs, values)))
-    ratio = float((errors / (atol + rtol * torch.cat([x.sizes(x.true) for x in outputs]))).max())
+    errors = torch.cat(list(map(Output.errors, outputs, values)))
+    ratio = float((errors / (atol + rtol * torch.cat([sizes(x.true) for x in outputs]))).max())
     snr = _snr(outputs, values)
     return Attempt(name, sound, float(errors.max()), ratio, snr, ratio <= 1, snr >= floor)
 
 
-def _snr(outputs: Sequence[_Output], values: Sequence[Tensor]) -> float:
+def _snr(outputs: Sequence[Output], values: Sequence[Tensor]) -> float:
     """That of the worst output."""
     pairs = zip(outputs, values, strict=True)
-    return min(_decibels(x.norm(x.true), _norm(x.errors(y))) for x, y in pairs)
-
-
-def _norm(x: Tensor) -> float:
-    return float(root_mean_square(x)) * math.sqrt(len(x)) if x.isfinite().all() else math.inf
+    return min(_decibels(x.norm(sizes(x.true)), x.norm(x.errors(y))) for x, y in pairs)
 
 
 def _decibels(signal: float, noise: float) -> float:

@@ -200,6 +200,7 @@ class Trial:
             versus_eager=partial(self._versus_eager, label, places),
             rules=partial(self._rules, label, places),
             precise=precise,
+            failing=parts[0].failing if len(parts) == 1 else None,
         )
 
     def _part(self, label: str, place: int, path: str, subject: Subject) -> Measurement:
@@ -218,6 +219,7 @@ class Trial:
             versus_eager=partial(self._versus_eager, label, [place]),
             rules=partial(self._rules, label, [place]),
             precise=self._precise[place],
+            failing=verdict.beyond,
         )
 
     def _comparable(self, label: str, places: Iterable[int]) -> bool:

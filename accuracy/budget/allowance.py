@@ -47,7 +47,9 @@ class Allowance:
     choice: Choice | None = None
 
     def of(self, tile: Tile) -> Allowance:
-        return Allowance(*map(tile.of, (self.deviation, self.common, self.drift)), self.gap)
+        return Allowance(
+            tile.of(self.deviation), tile.of(self.common), tile.of(self.drift), self.gap
+        )
 
     def reaches(self, actual: Tensor, true: Tensor) -> Tensor:
         """A mask of the integers that rounding can turn the true ones into."""

@@ -222,5 +222,5 @@ def attention_gradients(budgets: Any, gradient: Noisy, *arguments: Any) -> Any:
         block.queries(variances[0]).copy_(found)
     totals[0] *= attention.scale
     variances[0] *= attention.scale.square()
-    terms = (attention.terms, scores.queries, scores.queries)
+    terms: list[Tensor | int] = [attention.terms, scores.queries, scores.queries]
     return list(map(attention.finished, totals, variances, terms))

@@ -14,7 +14,7 @@ from torch import Tensor
 from accuracy.causes.cutoff import Cutoff, find_cutoff
 from accuracy.causes.elements import Elements, Fit, flat_real, noise_like, rms, same, share
 from accuracy.causes.emulation import Census, Change, Emulator
-from accuracy.causes.probes import Subject, with_values
+from accuracy.causes.probes import Subject, Window
 from accuracy.causes.tracing import ROUNDINGS, Trace, operator_of
 from accuracy.floats import Format
 from accuracy.oracle.program import Ref, Step, needed_steps
@@ -55,8 +55,16 @@ class Case:
         return len(self.whole) != self.shape.numel()
 
     @property
+    def window(self) -> Window | None:
+        return self.subject.window if self.subject else None
+
+    @property
     def at_the_corner(self) -> bool:
-        return self.subject is None or self.subject.corner
+        """Whether the output ends where the whole one does, as a tile from its middle does not."""
+        if self.window is None:
+            return True
+        last = self.window.tile.position(self.shape)
+        return last == self.window.whole.outputs[self.window.place].shape
 
     @cached_property
     def picked(self) -> Tensor:
@@ -101,7 +109,7 @@ class Case:
 
     def name_of(self, ref: Ref) -> str:
         assert self.subject is not None
-        inputs = self.subject.program.inputs
+        inputs, ref = self.subject.whole.inputs, ref.source[0] if ref.source else ref
         if ref in inputs:
             return f"input {inputs.index(ref)}" if len(inputs) > 1 else "the input"
         return f"the parameter of shape {tuple(ref.shape)}"
@@ -218,18 +226,17 @@ class Case:
 
         The deviations are still those of the given inputs.
         """
-        if self.subject is None:
+        if self.subject is None or (self.window and not self.window.from_inputs):
             return None
-        given = self.subject.tensors
-        refs = dict(zip(given, self.subject.program.inputs, strict=False))
         changed = {
-            place: with_values(x, change(x.detach().double()))
-            for place, x in given.items()
+            place: self.subject.altered(place, change)
+            for place, x in self.subject.tensors.items()
             if x.is_floating_point() and x.layout == torch.strided and x.numel()
         }
-        if not changed or (output := self.probe(changed)) is None:
+        output = self.probe({place: x for place, (x, _) in changed.items()}) if changed else None
+        if output is None:
             return None
-        truth = self.emulate(leaves={refs[place]: x.detach() for place, x in changed.items()})
+        truth = self.emulate(leaves={k: x for _, new in changed.values() for k, x in new.items()})
         if truth is None:
             return None
         return replace(

@@ -24,6 +24,7 @@ from accuracy.oracle.program import Step, collect
 _POLES = {"div", "log", "log1p", "log2", "log10", "reciprocal", "rsqrt", "masked_fill", "where"}
 # An exponential may overflow for one sign alone.
 _SIDES: tuple[Change, ...] = (torch.positive, torch.negative, torch.abs)
+_FINER = (16, 4, 2, 1.4, 1.2, 1.1, 1.05, 1.02, 1.01)
 
 
 def _is_drastic(case: Case) -> bool:
@@ -181,7 +182,7 @@ def by_its_inputs(case: Case) -> str | None:
         limit, hit = least, reached(kind, side, least)
         if hit is None:
             continue
-        for factor in (16, 4, 2, 1.4, 1.2, 1.1, 1.05):  # the kernel's own limit may be higher
+        for factor in _FINER:  # the kernel's own limit may be higher
             if (fewer := reached(kind, side, limit * factor)) is not None:
                 limit, hit = limit * factor, fewer
         if share(spoilt[hit & known]) >= 0.7:

@@ -13,13 +13,28 @@ from torch import Tensor
 from accuracy.backends.running import Run
 from accuracy.budget import Budget
 from accuracy.causes.elements import flat_real
+from accuracy.causes.emulation import Change
 from accuracy.causes.tracing import record_kernel
 from accuracy.internals import tree_flatten, tree_leaves, tree_unflatten
-from accuracy.oracle.program import Program
+from accuracy.oracle.program import Program, Ref
+from accuracy.oracle.tiles.tiling import Tile
 from accuracy.verdict.matching import Mismatch, matched_outputs
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 Rerun = Callable[[Sequence[Any], Mapping[str, Any]], Run]
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """One tile of one output of a large program, which is all that a search looks at."""
+
+    whole: Program
+    place: int
+    tile: Tile
+    #: The elements of the whole output that fail one by one, if any do.
+    failing: Tensor | None
+    #: Whether the tile's program starts from the inputs, and not from values made of them.
+    from_inputs: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +49,16 @@ class Subject:
     eager: Rerun | None = None
     #: The backend itself, where it is the user's own callable.
     kernel: Callable[..., Any] | None = None
-    #: Whether the output ends where the whole one does, as a tile from its middle does not.
-    corner: bool = True
+    #: If `program` is one tile of what the backend computes.
+    window: Window | None = None
+
+    @property
+    def whole(self) -> Program:
+        return self.window.whole if self.window else self.program
 
     @cached_property
     def given(self) -> list[Any]:
-        """The arguments, flat. Their tensors are the program's inputs, in order."""
+        """The arguments, flat. Their tensors are the whole program's inputs, in order."""
         return tree_leaves(self.arguments) if self.arguments else []
 
     @cached_property
@@ -48,9 +67,22 @@ class Subject:
 
     @cached_property
     def kernel_program(self) -> Program | None:
-        if self.kernel is None or self.arguments is None:
+        if self.kernel is None or self.arguments is None or self.window:
             return None
         return record_kernel(self.kernel, *self.arguments, self.program.result)
+
+    def altered(self, place: int, change: Change) -> tuple[Tensor, dict[Ref, Tensor]]:
+        """A float argument, changed as far as the program reads it, and the leaves that it gives."""
+        x, own = self.tensors[place], self.whole.inputs[list(self.tensors).index(place)]
+        parts = {
+            ref: ref.source[1] if ref.source else ()
+            for ref in self.program.inputs
+            if own is (ref.source[0] if ref.source else ref)
+        }
+        changed = with_values(x, x)
+        for index in parts.values():
+            changed.detach()[index] = change(x.detach()[index].double())
+        return changed, {ref: changed.detach()[index] for ref, index in parts.items()}
 
     def output(
         self, place: int, changes: Mapping[int, Any], *, eager: bool = False
@@ -64,19 +96,26 @@ class Subject:
         if run.status != "ran":
             return None
         try:
-            return matched_outputs(run.output, self.program.result)[place]
+            outputs = matched_outputs(run.output, self.whole.result)
         except Mismatch:
             return None
+        return outputs[self.window.place if self.window else place]
 
     def probe(
         self, place: int, changes: Mapping[int, Any], *, eager: bool = False
     ) -> Tensor | None:
-        """The same, flat, if it has the shape that it should have for the given arguments."""
-        output, ref = self.output(place, changes, eager=eager), self.program.outputs[place]
-        if output is None:
+        """The same, as `seen`."""
+        return self.seen(place, self.output(place, changes, eager=eager))
+
+    def seen(self, place: int, output: Tensor | None) -> Tensor | None:
+        """The program's part of an output, flat, if that has the shape that it should have."""
+        ref = self.whole.outputs[self.window.place if self.window else place]
+        if output is None or (output.shape, output.is_complex()) != (
+            ref.shape,
+            ref.dtype.is_complex,
+        ):
             return None
-        alike = output.shape == ref.shape and output.is_complex() == ref.dtype.is_complex
-        return flat_real(output) if alike else None
+        return flat_real(self.window.tile.of(output) if self.window else output)
 
 
 def with_values(tensor: Tensor, values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from accuracy.causes.case import Case, Reproduction
 from accuracy.causes.elements import noise_like, rms, same, share
-from accuracy.causes.probes import with_values
+from accuracy.causes.probes import Subject, with_values
 
 
 def until_repeated(case: Case) -> str | None:
@@ -20,7 +20,7 @@ def until_repeated(case: Case) -> str | None:
         if again is None or rms(whole.apart(again, whole.rounded)) > min(2, rms(whole.size) / 10):
             return None
     # A fault that strikes at random also goes away, but does not come back on demand.
-    others = {place: _other(x) for place, x in case.subject.tensors.items()}
+    others = {place: _other(case.subject, place) for place in case.subject.tensors}
     case.probe({place: x for place, x in others.items() if x is not None})
     after = case.probe({})
     if after is None or rms(whole.apart(after, whole.rounded)) <= 2:
@@ -28,15 +28,15 @@ def until_repeated(case: Case) -> str | None:
     return "it is wrong after a call with other inputs, and right when the call is repeated"
 
 
-def _other(argument: object) -> object:
+def _other(subject: Subject, place: int) -> object:
+    argument = subject.given[place]
     if isinstance(argument, bool):
         return not argument
     if isinstance(argument, int | float):
         return argument * 2 + 1
     if isinstance(argument, Tensor) and argument.numel() and argument.layout == torch.strided:
         if argument.is_floating_point():
-            shift = (1.5 + noise_like(argument)) / 4
-            return with_values(argument, argument.detach().double() * 0.5 + shift)
+            return subject.altered(place, lambda x: x * 0.5 + (1.5 + noise_like(x)) / 4)[0]
         return with_values(argument, argument.flatten().roll(1).view(argument.shape))
     return None
 
@@ -56,7 +56,7 @@ def ignores_an_argument(case: Case) -> str | None:
     if share(case.whole.finite[case.whole.bad]) < 0.5:
         return None
     for place, argument in enumerate(subject.given[:8]):
-        other = _other(argument)
+        other = _other(subject, place)
         output = None if other is None else case.probe({place: other})
         if output is None or not same(output, actual).all():
             continue

@@ -39,10 +39,13 @@ def at_the_end(case: Case) -> str | None:
     floor = max(8.0, float(whole.size.max()) * 1e-9 if case.subject is None else 0.0)
     for marks, what in ((whole.size, "wrong"), (whole.size * whole.blank, "zero")):
         size = marks.view(*case.shape, -1).amax(-1)
-        if (end := _end(case, size, floor)) is None:
+        if case.window is None:
+            end = _end(case, size, floor)
+        else:  # a tile is too small to show where the failures begin
+            end = None if case.window.failing is None else _end(case, case.window.failing.byte(), 0)
+        if end is None or not (wrong := (size > floor).flatten()).any():
             continue
         dim, length, count = end
-        wrong = (size > floor).flatten()
         if _follows_the_values(case, wrong) or not _is_unwritten(case, marks > floor, end):
             return None
         where = "elements" if dim is None else f"along dimension {dim}"
@@ -58,11 +61,11 @@ def _end(case: Case, size: Tensor, floor: float) -> tuple[int | None, int, int] 
     """The dimension (None for memory order) at whose end the errors lie, its length, and theirs."""
     for dim in (None, *(range(size.ndim) if size.ndim > 1 else ())):
         rows = size.reshape(-1, 1) if dim is None else size.movedim(dim, 0).flatten(1)
-        hit = (rows > floor).any(1).nonzero()[:, 0]
-        if not len(hit):
+        hit = (rows > floor).any(1)
+        if not hit.any():
             return None
-        length, found = len(rows), len(rows) - int(hit[0])
-        if len(hit) == 1 and found > 1:  # one position, and not the last
+        length, found = len(rows), len(rows) - int(hit.byte().argmax())
+        if hit.count_nonzero() == 1 and found > 1:  # one position, and not the last
             continue
         count = min((n for n in _tails(length) if n >= found), default=found)
         count = count if count <= 2 * found + 2 else found
@@ -100,12 +103,11 @@ def _is_unwritten(case: Case, wrong: Tensor, end: tuple[int | None, int, int]) -
 def _follows_the_values(case: Case, wrong: Tensor) -> bool:
     """Whether the wrong positions hold unusual inputs, as the end of a sorted range does."""
     if case.subject is not None and case.is_elementwise:
-        turned = {
-            p: with_values(x, x.flatten()[torch.arange(x.numel()).flip(0)].view(x.shape))
-            for p, x in case.subject.tensors.items()
-        }
-        if (output := case.probe(turned)) is not None:
-            return share(same(output.flip(0), case.whole.actual)[wrong]) > 0.9 and not _blank(case)
+        turned = {p: with_values(x, _turned(x)) for p, x in case.subject.tensors.items()}
+        output = case.subject.output(case.place, turned)
+        output = None if output is None else case.subject.seen(case.place, _turned(output))
+        if output is not None:
+            return share(same(output, case.whole.actual)[wrong]) > 0.9 and not _blank(case)
     if case.is_complex:
         return False
     sources = [x.flatten().cpu() for x in case.leaves.values() if x.shape == case.shape]
@@ -119,6 +121,11 @@ def _follows_the_values(case: Case, wrong: Tensor) -> bool:
             if apart and not (_blank(case) and a.abs().min() > 1e-3 * b.abs().median()):
                 return True
     return False
+
+
+def _turned(x: Tensor) -> Tensor:
+    """Back to front. Torch cannot flip float8."""
+    return (x.float() if x.itemsize == 1 else x).flatten().flip(0).view(x.shape)
 
 
 def _blank(case: Case) -> bool:
@@ -229,7 +236,7 @@ def in_a_sum(case: Case) -> Reproduction | None:
 def in_whole_blocks(case: Case) -> str | None:
     """The user's kernel is right on inputs that are cut to a multiple of some block."""
     subject = case.subject
-    if subject is None or subject.kernel is None or not case.may_be_formula():
+    if subject is None or subject.kernel is None or case.window or not case.may_be_formula():
         return None
     if case.is_elementwise or case.format is None:
         return None  # `at_the_end` sees such a tail
@@ -291,6 +298,8 @@ def probed(case: Case) -> str | None:
 
 
 def _spiked(x: Tensor, dim: int, index: int) -> Tensor:
-    values = x.detach().to(torch.float64, copy=True)
-    values.select(dim, index).fill_(2 * float(values.abs().nan_to_num(0.0, 0.0).max()) + 1)
-    return with_values(x, values)
+    wide = x.detach().float() if x.itemsize == 1 else x.detach()
+    largest = float(wide.abs().nan_to_num_(0.0, 0.0).max())
+    spiked = with_values(x, x)
+    spiked.detach().select(dim, index).copy_(torch.tensor(2 * largest + 1, dtype=torch.float64))
+    return spiked

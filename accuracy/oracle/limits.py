@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -79,7 +80,7 @@ def limits(
         raise AccuracyError(f"effort must be a number, 0 or more, not {effort!r}")
     if memory is not None and not (isinstance(memory, int | float) and 0 < memory < math.inf):
         raise AccuracyError(f"memory must be a number of bytes, such as 4 * 2**30, not {memory!r}")
-    given = {"precision": precision, "effort": effort, "memory": memory}
+    given: dict[str, Any] = {"precision": precision, "effort": effort, "memory": memory}
     with using(replace(current_limits(), **{k: v for k, v in given.items() if v is not None})):
         yield
 

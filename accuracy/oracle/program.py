@@ -32,6 +32,8 @@ class Ref:
     strides: tuple[int, ...]
     #: If it is a part of a larger tensor, the shape of that.
     within: torch.Size | None = None
+    #: If it is a part of a leaf: that leaf, and the index that gives the part.
+    source: tuple[Ref, tuple[slice, ...]] | None = None
 
     @classmethod
     def like(cls, tensor: Tensor) -> Ref:
@@ -42,8 +44,9 @@ class Ref:
     def whole_shape(self) -> torch.Size:
         return self.shape if self.within is None else self.within
 
-    def part(self, shape: torch.Size) -> Ref:
-        return Ref(shape, self.dtype, self.device, self.strides, self.whole_shape)
+    def part(self, shape: torch.Size, index: tuple[slice, ...] | None = None) -> Ref:
+        source = None if index is None else (self, index)
+        return Ref(shape, self.dtype, self.device, self.strides, self.whole_shape, source)
 
     @property
     def is_discrete(self) -> bool:

@@ -68,7 +68,8 @@ def _inside(
     flat = torch.arange(
         -(-first // step) * step, max(last + 1, -(-first // step) * step), step, device=device
     )
-    index, inside = [], torch.ones_like(flat, dtype=torch.bool)
+    index: list[Tensor] = []
+    inside = torch.ones_like(flat, dtype=torch.bool)
     for span, size in zip(reversed(box), reversed(shape), strict=True):
         at, flat = flat % size - span.start, flat // size
         index.insert(0, at)
@@ -190,7 +191,7 @@ class Evidence:
 
 def _one_sided(true: Tensor, error: Tensor, fmt: Format) -> str | None:
     within = error.abs() < ulp(true, fmt)
-    for sides, signs in zip(_SIDES, (true.sign(), 1), strict=True):
+    for sides, signs in zip(_SIDES, (true.sign(), true.new_ones(())), strict=True):
         for side, name in zip((-1, 1), sides, strict=True):
             share = float((within & (error * signs * side >= 0)).double().mean())
             if share >= _TRUNCATED_SHARE:

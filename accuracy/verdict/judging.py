@@ -23,8 +23,9 @@ def hear(truth: Truth, results: Sequence[Sequence[Hearing]]) -> None:
     for tile in tiles:
         if any(result[i].lacks(tile) for result in results for i in tile.places):
             _show(truth, results, tile, first=False)
-    for shared in (truth, *(hearing.budget for result in results for hearing in result)):
-        shared.release()
+    truth.release()
+    for budget in {hearing.budget for result in results for hearing in result}:
+        budget.release()
 
 
 def _show(truth: Truth, results: Sequence[Sequence[Hearing]], tile: Tile, *, first: bool) -> None:

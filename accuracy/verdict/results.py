@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from torch.utils._pytree import tree_leaves
@@ -80,6 +80,8 @@ class Measurement:
     rules: Deferred[dict[str, bool]] = Deferred(dict)  # noqa: RUF009
     #: What `output` was measured against, in the same structure.
     precise: Any = None
+    #: For one output, a mask of the elements that fail one by one, if any do. It is not stored.
+    failing: Any = field(default=None, metadata={"stored": False})
 
     count = _figure("count")
     max_ulp = _figure("max_ulp")

@@ -1,18 +1,12 @@
 """Kernels whose steps cannot be seen: each gets its own cause or none, and not a neighbour's."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from accuracy import compare, precise
-from accuracy.budget import Budget
-from accuracy.causes import find_causes
-from accuracy.causes.probes import Subject
-from accuracy.oracle.recording.recorder import record
-from accuracy.verdict.judging import Verdict
+from accuracy import compare
 from benchmarks.specimens import KERNELS
 from benchmarks.specimens.parts import directed, opaque, stepwise_product
 
@@ -60,19 +54,6 @@ def test_a_finished_tile_of_a_long_sum_gets_its_cause(kernel):
     it = compare(kernel.fn, *inputs, backends={"it": kernel.kernel(*inputs)})["it"]
     names = [cause.name for cause in it.causes]
     assert names == ([] if "added twice" in kernel.name else [kernel.cause])
-
-
-def test_the_end_of_a_tile_is_a_tail_only_at_the_corner():
-    a, b = normal(35, 16), normal(16, 32, seed=1)
-    program, output = record(torch.mm, (a, b), None), changed(a @ b, slice(32, None), 0)
-    subject, verdict = (
-        Subject(program, Budget(program, "ignore")),
-        Verdict("wrong", beyond=output == 0),
-    )
-    for corner, name in ((True, "tail"), (False, "logic")):
-        tile = replace(subject, corner=corner)
-        (cause,) = find_causes(tile, 0, output, precise(torch.mm, a, b), verdict)
-        assert cause.name == name
 
 
 def test_an_output_of_zeros_is_called_that(causes):

@@ -14,9 +14,9 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 @pytest.fixture
 def kernels():
-    from tests.gpu import triton_softmax
+    from tests.gpu import triton_kernels
 
-    return triton_softmax
+    return triton_kernels
 
 
 def rows(dtype, seed=0):

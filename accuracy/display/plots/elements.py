@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -104,6 +105,44 @@ def measured_parts(measurement: Measurement) -> list[Measurement]:
 def errors_of(part: Measurement) -> np.ndarray:
     """One output's ULP errors in its shape: inf for a wrong special value, NaN where unknown."""
     return as_array(metrics.ulp_error(part.output, part.precise))
+
+
+class Cells:
+    """An output's positions as a grid of at most `height` by `width` cells. Its leading
+    dimensions make the rows."""
+
+    def __init__(self, shape: torch.Size, height: int, width: int) -> None:
+        self.shape = shape or torch.Size([1])
+        self.plane = self.shape[:-1].numel(), self.shape[-1]
+        self.steps = [
+            -(-size // most) for size, most in zip(self.plane, (height, width), strict=True)
+        ]
+        self.grid = [-(-size // step) for size, step in zip(self.plane, self.steps, strict=True)]
+
+    def worst_errors(self, part: Measurement) -> np.ndarray:
+        """As `errors_of`. An unknown element outranks only the errors of up to 1 ULP."""
+        unknown, output = math.nextafter(1, 2), part.output.to_dense()
+        errors = (
+            (index, metrics.ulp_error(output[index], precise).nan_to_num(unknown, math.inf))
+            for index, precise in part.precise.pieces()
+        )
+        worst = np.maximum.reduce([self._pooled(*piece) for piece in errors])
+        return np.where(worst == unknown, np.nan, worst)
+
+    def any(self, mask: torch.Tensor) -> np.ndarray:
+        return self._pooled([slice(0, size) for size in mask.shape], mask.byte()) > 0
+
+    def _pooled(self, index: Sequence[slice], values: torch.Tensor) -> np.ndarray:
+        """The largest of some non-negative values in each cell, found on their device."""
+        *leading, columns = index or [slice(0, 1)]
+        rows = torch.arange(self.plane[0]).view(self.shape[:-1])[tuple(leading)].flatten()
+        places = rows, torch.arange(columns.start, columns.stop)
+        values = values.reshape([len(x) for x in places])
+        for dim, (at, step, size) in enumerate(zip(places, self.steps, self.grid, strict=True)):
+            cells = (at // step).to(values.device).unsqueeze(1 - dim).expand(values.shape)
+            pooled = values.new_zeros(*values.shape[:dim], size, *values.shape[dim + 1 :])
+            values = pooled.scatter_reduce_(dim, cells, values, "amax")
+        return as_array(values)
 
 
 def elements_of(result: Sweep | Comparison, arity: int) -> Elements:

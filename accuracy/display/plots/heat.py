@@ -20,15 +20,15 @@ from matplotlib.ticker import MaxNLocator
 from accuracy.display.plots.canvas import WIDTH, Canvas, plain
 from accuracy.display.plots.curves import draw_points, key
 from accuracy.display.plots.elements import (
+    Cells,
     backends_of,
     elements_of,
-    errors_of,
     is_measured,
     measured_parts,
     state_of,
     subject,
 )
-from accuracy.display.plots.palette import FAINT, INK, backend_looks
+from accuracy.display.plots.palette import BLUE, FAINT, INK, backend_looks
 from accuracy.display.plots.scales import InputScale, number, ulps
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name, format_of
@@ -51,6 +51,8 @@ _LEVELS = (
     ("∞ or NaN", "#000000"),
 )
 _UNKNOWN, _EMPTY = 2, -1
+#: A picture is no finer than its pixels, or a single wrong column could go unseen.
+_CELLS, _POINTS = 160, 2**16
 _EDGES = np.array([0.5, 1, 1, 4, 16, 256, 4096, 65536, np.finfo(np.float64).max])
 _STYLE: dict[str, Any] = {
     "cmap": ListedColormap(["white", *(colour for _, colour in _LEVELS)]),
@@ -98,30 +100,41 @@ def error_by_position(canvas: Canvas, result: Comparison | Measurement) -> None:
     }
     if not worst:
         raise AccuracyError("this result was stored without its tensors; use kind='distribution'")
-    errors = {label: errors_of(part) for label, part in worst.items()}
     title = f"Where the errors of {subject(result)} sit"
-    shapes = {each.shape for each in errors.values()}
-    if len(shapes) == 1 and np.squeeze(next(iter(errors.values()))).ndim < 2:
-        _along_a_line(canvas, result, title, {k: each.ravel() for k, each in errors.items()})
+    shape, *others = {part.output.shape for part in worst.values()}
+    if not others and sum(size > 1 for size in shape) < 2:
+        cells = Cells(shape, _POINTS, _POINTS)
+        errors = {label: cells.worst_errors(part).ravel() for label, part in worst.items()}
+        _along_a_line(canvas, result, title, errors, math.prod(cells.steps))
         return
-    panels, grids = _panels(canvas, result, title, 3.9), []
-    for label, each in errors.items():
-        ax, plane = panels[label], each.reshape(-1, each.shape[-1] if each.ndim else 1)
-        # No finer than the panel's pixels, or a single wrong column could go unseen.
-        steps = [math.ceil(size / 160) for size in plane.shape]
-        pooled = _levels(plane)
-        for axis, step in enumerate(steps):
-            pooled = np.maximum.reduceat(pooled, np.arange(0, plane.shape[axis], step), axis)
-        grids.append(pooled)
-        extent = (-0.5, plane.shape[1] - 0.5, plane.shape[0] - 0.5, -0.5)
-        ax.imshow(pooled, aspect="auto", extent=extent, interpolation="nearest", **_STYLE)
+    panels, grids, outlined = _panels(canvas, result, title, 3.9), [], False
+    for label, part in worst.items():
+        ax, each = panels[label], part.output
+        cells = Cells(each.shape, _CELLS, _CELLS)
+        grids.append(_levels(cells.worst_errors(part)))
+        height, width = (n * step - 0.5 for n, step in zip(cells.grid, cells.steps, strict=True))
+        extent = (-0.5, width, height, -0.5)
+        ax.imshow(grids[-1], aspect="auto", extent=extent, interpolation="nearest", **_STYLE)
+        # Among many elements some are near zero, and so many ULP off, in every cell.
+        if part.failing is not None and max(cells.steps) > 1:
+            _outline(ax, cells.any(part.failing), cells.steps)
+            outlined = True
         ax.spines[:].set_visible(False)
-        ax.set_title(plain(f"{label}{worst[label].path} {list(each.shape)}", 44), size=10)
+        ax.set_title(plain(f"{label}{part.path} {list(each.shape)}", 44), size=10)
         ax.set_xlabel("index in the last dimension")
         ax.set_ylabel("row" if each.ndim < 3 else "row (leading dimensions flattened)")
         for side in (ax.xaxis, ax.yaxis):
             side.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    _key(canvas, grids)
+    _key(canvas, grids, " (cells with failing elements are outlined)" * outlined)
+
+
+def _outline(ax: Axes, marked: np.ndarray, steps: list[int]) -> None:
+    padded, (height, width) = np.pad(marked, 1), steps
+    style: dict[str, Any] = {"color": BLUE, "linewidth": 1.5, "clip_on": False}
+    rows, columns = np.nonzero(np.diff(padded[:, 1:-1], axis=0))
+    ax.hlines(rows * height - 0.5, columns * width - 0.5, (columns + 1) * width - 0.5, **style)
+    rows, columns = np.nonzero(np.diff(padded[1:-1], axis=1))
+    ax.vlines(columns * width - 0.5, rows * height - 0.5, (rows + 1) * height - 0.5, **style)
 
 
 def special_values(canvas: Canvas, result: Sweep | Comparison) -> None:
@@ -222,15 +235,17 @@ def _class_grid(ax: Axes, grid: np.ndarray, rows: list[str], name: str) -> None:
     ax.set_xlabel(name)
 
 
-def _along_a_line(canvas: Canvas, result: Any, title: str, errors: dict[str, np.ndarray]) -> None:
+def _along_a_line(
+    canvas: Canvas, result: Any, title: str, errors: dict[str, np.ndarray], step: int
+) -> None:
     ax = canvas.axes(title)
-    length = len(next(iter(errors.values())))
+    length = len(next(iter(errors.values()))) * step
     scale = InputScale(-0.5, length - 0.5, None)
     scale.apply(ax)
     ax.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
     ax.set_xlabel("index in the output")
     looks = backend_looks(backends_of(result))
-    draw_points(ax, scale, np.arange(length, dtype=float), errors, looks)
+    draw_points(ax, scale, np.arange(0, length, step, dtype=float), errors, looks)
     canvas.legend(key(result, looks))
 
 

@@ -60,8 +60,8 @@ def _normalised(math: Math, x: Value, shape: list[int], *rest: Any, centre: bool
     """Over the last dimensions, which have this `shape`."""
     (*parameters, eps), count = rest, prod(shape)
     rows = x.reshape(*x.shape[: x.ndim - len(shape)], count)
-    flat = (None if p is None else p.reshape(count) for p in parameters)
-    result, *statistics = normalised_rows(math, rows, *flat, math.lift(eps), centre)
+    weight, bias = (None if p is None else p.reshape(count) for p in parameters)
+    result, *statistics = normalised_rows(math, rows, weight, bias, math.lift(eps), centre)
     return _like_outputs(math, result.reshape(*x.shape), *(s for s in statistics if s is not None))
 
 

@@ -195,7 +195,7 @@ class _Builder:
         if ref in self.program.leaves or ref in self.undefined:
             if box == whole(ref.shape):
                 return ref
-            new = parts[box] = ref.part(shape_of(box))
+            new = parts[box] = ref.part(shape_of(box), index_of(box))
             if ref in self.program.leaves:
                 self.leaves[new] = self.program.leaves[ref][index_of(box)]
             if ref in self.undefined:

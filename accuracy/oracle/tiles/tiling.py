@@ -184,7 +184,8 @@ class _Planner:
         self.kept: set[Ref] = set()
         self.read: set[Ref] = set()
         #: The bytes that the largest tile takes, and its largest step.
-        self.need, self.neediest = 0, None
+        self.need = 0
+        self.neediest: Step | None = None
 
     def boxes(self, targets: Sequence[Ref]) -> list[Box]:
         root = whole(targets[0].shape)

@@ -74,6 +74,11 @@ class Precise:
         """A mask of the elements that have a precise value."""
         return self.radius != math.inf
 
+    def pieces(self) -> Iterator[tuple[tuple[slice, ...], Precise]]:
+        """Parts that make up the whole, each with its index. A large result is computed a part
+        at a time, so that it need not fit in memory."""
+        yield tuple(slice(0, size) for size in self.shape), self
+
     def accepts(self, actual: Tensor) -> Tensor:
         """A mask of the integers in `actual` that are right, any way that ties are broken."""
         actual = actual.to(self.value.device)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from accuracy.oracle.enclosures.arithmetic import Arithmetic
@@ -16,6 +14,7 @@ from accuracy.oracle.limits import using
 from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.room import require_room
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import index_of
 from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.tiles.slicing import count, largest_tensor
 from accuracy.oracle.tiles.tiling import Tile, Tiling, with_float64
@@ -108,12 +107,9 @@ class Truth:
         unseen = any(tile not in self._seen for tile in self.tiling.tiles)
         if self._whole is not None or unseen or program.borrowed:  # those may change meanwhile
             return self.whole()
-        return [
-            _Postponed(lambda i=place: self.whole()[i], ref.shape, self._facts(place))  # type: ignore[misc]
-            for place, ref in enumerate(program.outputs)
-        ]
+        return [_Postponed(self, place) for place in range(len(program.outputs))]
 
-    def _facts(self, place: int) -> dict[str, Any]:
+    def facts(self, place: int) -> dict[str, Any]:
         facts = (
             x[tile.places.index(place)] for tile, x in self._seen.items() if place in tile.places
         )
@@ -131,7 +127,7 @@ class Truth:
         refs = self.tiling.program.outputs
         homes = [with_float64(ref.device) for ref in refs]
         require_room(sum(16 * ref.shape.numel() for ref in refs), homes[0], "the precise result")
-        tensors: list[dict[str, Tensor]] = [{} for _ in refs]
+        tensors: list[dict[str, Any]] = [{} for _ in refs]
         for tile in progress(self.tiling.tiles, description="true values", unit="tile"):
             for place, found in zip(tile.places, self.of(tile), strict=True):
                 for name in ("value", "residual", "radius"):
@@ -143,7 +139,7 @@ class Truth:
                             joined if any(joined.stride()) else joined.clone()
                         )
                         tile.of(joined).copy_(part)
-        return [Precise(**found, **self._facts(place)) for place, found in enumerate(tensors)]
+        return [Precise(**found, **self.facts(place)) for place, found in enumerate(tensors)]
 
 
 def part_of(whole: Precise, tile: Tile) -> Precise:
@@ -156,13 +152,22 @@ def part_of(whole: Precise, tile: Tile) -> Precise:
 class _Postponed(Precise):
     """Computes its tensors when one is first read."""
 
-    def __init__(self, compute: Callable[[], Precise], shape: torch.Size, facts: Any) -> None:
-        vars(self).update(facts, _compute=functools.cache(compute), _shape=shape)
+    _truth: Truth
+    _place: int
 
-    value = property(lambda self: self._compute().value)
-    residual = property(lambda self: self._compute().residual)
-    radius = property(lambda self: self._compute().radius)
-    shape = property(lambda self: self._shape)
+    def __init__(self, truth: Truth, place: int) -> None:
+        vars(self).update(truth.facts(place), _truth=truth, _place=place)
+
+    value = property(lambda self: self._truth.whole()[self._place].value)
+    residual = property(lambda self: self._truth.whole()[self._place].residual)
+    radius = property(lambda self: self._truth.whole()[self._place].radius)
+    shape = property(lambda self: self._truth.tiling.program.outputs[self._place].shape)
+
+    def pieces(self) -> Iterator[tuple[tuple[slice, ...], Precise]]:
+        for tile in self._truth.tiling.tiles:
+            if tile.box is not None and self._place in tile.places:
+                yield index_of(tile.box), self._truth.of(tile)[tile.places.index(self._place)]
+        self._truth.release()
 
     def __reduce__(self) -> Any:
         return Precise, tuple(getattr(self, field.name) for field in fields(self)[:-1])
