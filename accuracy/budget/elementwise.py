@@ -215,7 +215,9 @@ def _near_zeros(function: Function, values: list[Tensor], value: Tensor) -> Tens
     step = x.abs().clamp(max=64) * 2.0**-16
     low, high = (function.float64(x + side * step) for side in (-1, 1))
     rise, bend = (high - low) / 2, high - 2 * value + low
-    return finite(x * rise / step).masked_fill(~(value * bend < rise.square() / 2), 0)
+    no_pole_between = (high - value) * (value - low) > 0
+    heads_for_zero = no_pole_between & (value * bend < rise.square() / 2)
+    return finite(x * rise / step).masked_fill(~heads_for_zero, 0)
 
 
 def _with_parameter(function: Function, values: list[Tensor], value: Tensor) -> Tensor:

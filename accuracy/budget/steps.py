@@ -171,7 +171,12 @@ class Steps:
         # and earn no more than a stable formula's would.
         results = self._run(step, operands, rounds=False)
         inexact, truncated = self.math.arithmetic.setting.inexact, self.math.truncated
-        if not inexact or not all(isinstance(x, Value) for x in results):
+        rule = find_rule(step.op)
+        if (
+            not inexact
+            or (rule and rule.rounds_once)
+            or not all(isinstance(x, Value) for x in results)
+        ):
             return results
         plain = {ref: self._each_part(x, _exact) for ref, x in operands.items()}
         exact = fallbacks.without_doubts(plain)

@@ -28,7 +28,7 @@ formulas(
         aten.leaky_relu: lambda math, x, slope: math.where(x > 0, x, x * slope),
         aten._prelu_kernel: lambda math, x, slope: math.where(x > 0, x, x * slope),
         aten.sigmoid_backward: lambda math, gradient, y: gradient * (y * (1 - y)).conj(),
-        aten.tanh_backward: lambda math, gradient, y: gradient * (1 - y * y).conj(),
+        aten.tanh_backward: lambda math, gradient, y: gradient * ((1 - y) * (1 + y)).conj(),
     }
 )
 
@@ -83,9 +83,22 @@ def mish(math: Math, x: Value) -> Value:
     return x * math.tanh(math.softplus(x))
 
 
+@pointwise(aten.mish_backward)
+def mish_backward(math: Math, gradient: Value, x: Value) -> Value:
+    soft = math.softplus(x)
+    secant = 4 * math.sigmoid(2 * soft) * math.sigmoid(-2 * soft)  # 1 − tanh², which would cancel
+    slope = math.tanh(soft) + x * math.sigmoid(x) * secant
+    return gradient * math.with_limits(slope, x, {inf: 1.0, **_VANISHES})
+
+
 @pointwise(aten.hardswish, limits=_VANISHES)
 def hardswish(math: Math, x: Value) -> Value:
     return x * math.clamp(x + 3, 0.0, 6.0) / 6
+
+
+@pointwise(aten.hardswish_backward)
+def hardswish_backward(math: Math, gradient: Value, x: Value) -> Value:
+    return math.where(x <= -3, 0.0, math.where(x < 3, gradient * (x + 1.5) / 3, gradient))
 
 
 @pointwise(aten.softplus)
@@ -94,11 +107,18 @@ def softplus(math: Math, x: Value, beta: Operand, linear_from: Operand) -> Value
     return math.where(z > threshold(math, linear_from), x, math.softplus(z) / beta)
 
 
+@pointwise(aten.softplus_backward)
+def softplus_backward(
+    math: Math, gradient: Value, x: Value, beta: Operand, linear_from: Operand
+) -> Value:
+    z = scaled(math, x, beta)
+    return math.where(z > threshold(math, linear_from), gradient, gradient * math.sigmoid(z))
+
+
 @pointwise(aten.log_sigmoid_forward)
 def log_sigmoid(math: Math, x: Value) -> tuple[Value, Value]:
-    return -math.softplus(-x), math.exp(-abs(x)) if math.step.outputs[1].shape == math.step.outputs[
-        0
-    ].shape else math.lift(0.0)
+    result, buffer = math.step.outputs
+    return -math.softplus(-x), math.exp(-abs(x)) if buffer.shape == result.shape else math.lift(0.0)
 
 
 @pointwise(aten.log_sigmoid_backward)

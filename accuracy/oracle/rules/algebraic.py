@@ -49,7 +49,6 @@ formulas(
         aten.clamp: Math.clamp,
         aten.fmax: lambda math, a, b: _skipping_nan(math, math.maximum, a, b),
         aten.fmin: lambda math, a, b: _skipping_nan(math, math.minimum, a, b),
-        aten.lerp: lambda math, a, b, weight: a + weight * (b - a),
         aten.heaviside: lambda math, x, at_zero: math.where(math.equal(x, 0), at_zero, x > 0),
         aten.complex: lambda math, x, y: Complex(x, y),
         aten._conj: lambda math, z: z.conj(),
@@ -88,6 +87,14 @@ def addcdiv(math: Math, x: Value, a: Value, b: Value, value: Operand = 1) -> Val
     return x + scaled(math, a / b, value)
 
 
+@pointwise(aten.lerp)
+def lerp(math: Math, a: Value, b: Value, weight: Value) -> Value:
+    """From the nearer end, so that the other one does not have to cancel."""
+    gap = b - a
+    late = (math.approximate(weight).real > 0.5) & math.approximate(gap).isfinite()
+    return math.where(late, b, a) + math.where(late, weight - 1, weight) * gap
+
+
 @pointwise(aten.pow)
 def power(math: Math, base: Operand, exponent: Operand) -> Value:
     return math.pow(base, exponent)
@@ -111,13 +118,13 @@ def floor_divide(math: Math, a: Value, b: Value) -> Value:
     return math.where(math.isinf(b) & math.isfinite(a) & (a * b < 0), -1.0, math.floor(a / b))
 
 
-@pointwise(aten.fmod)
+@pointwise(aten.fmod, rounds_once=True)
 def fmod(math: Math, a: Value, b: Value) -> Value:
     rest = math.copysign(a - b * math.trunc(a / b), a)
     return math.where(math.isinf(b) & math.isfinite(a), a, rest)
 
 
-@pointwise(aten.remainder)
+@pointwise(aten.remainder, rounds_once=True)
 def remainder(math: Math, a: Value, b: Value) -> Value:
     rest = a - b * math.floor(a / b)
     rest = math.where(math.isinf(b) & math.isfinite(a), math.where(a * b < 0, b, a), rest)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import inf
 
 import torch
+from torch import Tensor
 
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.rules.algebra import Math
@@ -64,12 +65,18 @@ def entr(math: Math, x: Value) -> Value:
     return math.where(x < 0, -inf, 0.0 - math.xlogy(x, x))
 
 
+def is_central(math: Math, probability: Value) -> Tensor:
+    """Where 2p − 1 is exact, and far from ±1."""
+    return (math.approximate(probability) - 0.5).abs() < 0.25
+
+
 @pointwise(aten.logit)
 def logit(math: Math, x: Value, eps: float | None) -> Value:
     if eps is not None and eps >= 0:
         top = 1 - math.lift(eps)
         x = math.where(x < eps, eps, math.where(x > top, top, x))
-    return math.log(x / (1 - x))
+    # Near ½ the quotient is near 1, and its logarithm would keep little but its rounding.
+    return math.where(is_central(math, x), 2 * math.atanh(2 * x - 1), math.log(x / (1 - x)))
 
 
 @pointwise(aten.sinc, limits={0.0: 1.0, inf: 0.0, -inf: 0.0})

@@ -61,12 +61,8 @@ def binary_cross_entropy(
     math: Math, p: Value, target: Value, weight: Value | None, reduction: int
 ) -> Value:
     hit, miss = (math.stored(math.maximum(x, _LEAST_LOG)) for x in (math.log(p), math.log1p(-p)))
-    return _reduced(
-        math,
-        math.stored(math.stored(target - 1) * miss) - math.stored(target * hit),
-        reduction,
-        weight,
-    )
+    likelihood = math.stored(math.stored(1 - target) * miss) + math.stored(target * hit)
+    return _reduced(math, -likelihood, reduction, weight)
 
 
 @rule(aten.binary_cross_entropy_backward)

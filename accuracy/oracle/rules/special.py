@@ -15,6 +15,7 @@ from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.enclosures.numbers import UNKNOWN, Number
 from accuracy.oracle.rules.activations import ndtr
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.elementary import is_central
 from accuracy.oracle.rules.table import aten, formulas, pointwise
 from accuracy.oracle.rules.values import Value
 
@@ -113,7 +114,8 @@ formulas({aten.erfinv: _of(ERFINV), aten.lgamma: _of(LGAMMA)})
 
 @pointwise(aten.special_ndtri)
 def ndtri(math: Math, p: Value) -> Value:
-    return 0.0 - math.sqrt(2.0) * math.apply(ERFCINV, 2 * p)
+    central, tail = math.apply(ERFINV, 2 * p - 1), 0.0 - math.apply(ERFCINV, 2 * p)
+    return math.sqrt(2.0) * math.where(is_central(math, p), central, tail)
 
 
 @pointwise(aten.special_log_ndtr)

@@ -66,6 +66,8 @@ class Rule:
     product: bool = False
     #: It adds or subtracts two terms, so a chain of such steps may go in any order.
     adds: bool = False
+    #: A sound kernel rounds nothing but its result, however much the formula cancels.
+    rounds_once: bool = False
     #: How a step can be cut; see `axes.py`. A pointwise rule needs none, and others stay whole.
     axes: Axes | None = None
     #: For a step that sums up its rows at the end: steps that give its outputs, and can be cut.
