@@ -26,6 +26,8 @@ class Setting:
     flips: bool = True
     #: Whether the tensors that a rule marks are rounded to `storage`.
     stores: bool = True
+    #: Whether running sums are too: a transposed convolution adds its taps up in its result.
+    stores_totals: bool = False
     #: The number of elements from which a tensor is no row statistic.
     full_size: int = 0
     #: The user's Python numbers, which a kernel may round to `storage`.

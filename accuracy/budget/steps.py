@@ -50,11 +50,11 @@ class Steps:
         watcher: Watcher | None = None,
     ) -> None:
         self.program, self.widths, self.math = program, widths, math
-        additions = [step for step in program.steps if _adds(step)]
-        #: The sums that are terms of another.
-        self.chained = {x.outputs[0] for x in additions} & {
-            y for x in additions for y in x.operands
-        }
+        #: The values that are terms of an addition, perhaps after a view or a change of sign.
+        self.chained: set[Ref] = set()
+        for step in reversed(program.steps):
+            if _adds(step) or (_relays(step) and step.outputs[0] in self.chained):
+                self.chained.update(step.operands)
         self.quantization, self.watcher = quantization, watcher
         #: Integers in doubt as real values, whose errors say how far the doubt can go.
         self.shadows: dict[Ref, Value] = {}
@@ -78,6 +78,8 @@ class Steps:
             ]
         if _adds(step) and isinstance(results[0], Real):
             results = [Real(self.math, self._in_any_order(step, operands, results[0].data))]
+        elif _relays(step) and step.outputs[0] in self.chained:
+            results = [self._with_addends(step, operands[step.operands[0]], results[0])]
         self._follow_doubts(step, operands, results)
         results = [self._output(step, ref, x) for ref, x in zip(step.outputs, results, strict=True)]
         if self.watcher:
@@ -99,6 +101,7 @@ class Steps:
         first = step.outputs[0]
         defaults: dict[str, Any] = {
             "composite": not step.pointwise,
+            "stores_totals": step.name == "aten.convolution" and step.args[6],
             "inverts": step.name in ("aten.div", "aten.true_divide"),
             "scalars": frozenset(abs(part) for x in scalars for part in (x.real, x.imag)),
             "full_size": max((ref.whole_shape.numel() for ref in step.operands), default=0),
@@ -121,6 +124,13 @@ class Steps:
             excess = (size - total.value.abs()).clamp_(min=0)
             total = total.plus(Error(rounding(excess, self.widths.of(step.outputs[0]))))
         return replace(total, addends=size if step.outputs[0] in self.chained else None)
+
+    def _with_addends(self, step: Step, total: Any, moved: Any) -> Any:
+        if not (isinstance(total, Real) and isinstance(moved, Real)) or total.data.addends is None:
+            return moved
+        sizes = self.math.lift(total.data.addends.expand(total.shape))
+        (sizes,) = self._run(step, {step.operands[0]: sizes})
+        return Real(self.math, replace(moved.data, addends=self.math.approximate(sizes).abs()))
 
     def _each_part(self, x: Any, change: Callable[[Noisy], Noisy]) -> Any:
         if not isinstance(x, Value):
@@ -293,6 +303,11 @@ def _exact(x: Noisy) -> Noisy:
 def _adds(step: Step) -> bool:
     rule = find_rule(step.op)
     return bool(rule and rule.adds)
+
+
+def _relays(step: Step) -> bool:
+    single = len(step.operands) == len(step.outputs) == 1
+    return single and (step.moves or step.name in ("aten.neg", "aten._to_copy"))
 
 
 def _same(values: Tensor, integers: Tensor) -> bool:
