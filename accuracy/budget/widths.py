@@ -1,7 +1,8 @@
 """What an upcast in `fn` asks of a kernel: no more than a sound one of the inputs' dtype gives.
 
-People write a reference as `op(x.double()).float()` or `op(q.float(), ...).to(q.dtype)`. A sound
-kernel works in float32, and rounds a product's operands to the half format that they came in.
+People write a reference as `op(x.double()).float()` or `op(q.float(), ...).to(q.dtype)`. No kernel
+follows the first, so it is budgeted as if it were not there. The second is what a sound kernel
+does itself: it works in float32, and rounds a product's operands to the half format of the data.
 """
 
 from __future__ import annotations
@@ -32,17 +33,19 @@ class _Origin:
     wide: bool = False
     #: It is that data still, only moved or widened.
     untouched: bool = False
+    #: The format that it would have without upcasts to float64; None for a lone number.
+    held: Format | None = None
 
 
 class Widths:
     """`whole` is the program that `program` is a part of, whose outputs say what is asked."""
 
     def __init__(self, program: Program, whole: Program) -> None:
-        self.returned = max(
-            (_bits(ref.dtype) for ref in whole.outputs if not ref.is_discrete), default=0
-        )
+        floats = [ref for ref in whole.outputs if not ref.is_discrete]
+        self.returned = max((_bits(ref.dtype) for ref in floats), default=0)
+        self.upcasts = self.returned < 64 and any(map(_is_upcast, whole.steps))
         self.origins = {
-            ref: _Origin(fmt, fmt.bits == 64 and ref in program.inputs, True)
+            ref: _Origin(fmt, fmt.bits == 64 and ref in program.inputs, True, fmt)
             for ref in program.leaves
             if (fmt := GRIDS.get(ref.dtype.to_real()))
             and (ref.whole_shape or ref in program.inputs)
@@ -52,16 +55,21 @@ class Widths:
             formats = [x.narrowest for x in read if x.narrowest]
             narrowest = min(formats, key=lambda fmt: (fmt.bits != 16, fmt.precision), default=None)
             copies = step.moves or step.name == "aten._to_copy"
-            origin = _Origin(
-                narrowest, any(x.wide for x in read), copies and all(x.untouched for x in read)
+            wide, untouched = any(x.wide for x in read), copies and all(x.untouched for x in read)
+            self.origins.update(
+                (ref, _Origin(narrowest, wide, untouched, _held(step, ref, read)))
+                for ref in step.outputs
+                if not ref.is_discrete
             )
-            self.origins.update((ref, origin) for ref in step.outputs if not ref.is_discrete)
 
     def of(self, ref: Ref) -> Format:
         """The format in which a sound kernel holds this value."""
         fmt, origin = format_or_exact(ref.dtype), self.origins.get(ref, _Origin())
-        narrow = origin.narrowest is not None and origin.narrowest.bits < 64 and not origin.wide
-        return _SINGLE if fmt.bits == 64 and narrow and self.returned < 64 else fmt
+        narrow = self.upcasts or (origin.narrowest is not None and origin.narrowest.bits < 64)
+        if fmt.bits < 64 or origin.wide or self.returned == 64 or not narrow:
+            return fmt
+        held = origin.held
+        return held if held and held.bits == 16 and self.returned <= 16 else _SINGLE
 
     def half(self, ref: Ref) -> Format | None:
         """The half format that the data behind a wider value came in."""
@@ -80,6 +88,22 @@ class Widths:
         read = (self.origins.get(ref) for ref in step.operands if not ref.is_discrete)
         untouched = all(x is None or x.untouched or not x.narrowest for x in read)
         return half if (rule and rule.streams) or (untouched and self.returned == 16) else _SINGLE
+
+
+def _held(step: Step, ref: Ref, read: list[_Origin]) -> Format | None:
+    """The operands' formats, promoted as torch does. Positions and tables count as float32."""
+    if _bits(ref.dtype) < 64:
+        return format_of(ref.dtype)
+    formats = {x.held for x in read if x.held}
+    if len(formats) == 1:
+        return formats.pop()
+    return _SINGLE if formats or ref.whole_shape else None
+
+
+def _is_upcast(step: Step) -> bool:
+    if step.name != "aten._to_copy" or step.operands[0].is_discrete or step.outputs[0].is_discrete:
+        return False
+    return _bits(step.operands[0].dtype) < _bits(step.outputs[0].dtype) == 64
 
 
 def _bits(dtype: torch.dtype) -> int:

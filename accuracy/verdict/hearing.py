@@ -437,6 +437,8 @@ def _mismatch(actual: Tensor, ref: Ref, working_dtype: torch.dtype | None) -> Ve
     if own == wanted or (alike and (own == working_dtype or own.itemsize > wanted.itemsize)):
         return None
     reason = f"its dtype is {dtype_name(own)} where fn's is {dtype_name(wanted)}"
+    if alike:
+        reason += "; if fn upcasts only to be a reference, cast its result back"
     return Verdict("wrong", reason, "dtype")
 
 
