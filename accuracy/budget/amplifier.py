@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accuracy.budget.arithmetic import components
-from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, rounding
+from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, finite, rounding
 from accuracy.budget.setting import Setting
 from accuracy.budget.steps import Operands
 from accuracy.floats import format_of
@@ -19,6 +19,8 @@ from accuracy.oracle.rules.values import Value
 
 #: A step is unstable if it costs more than four bits.
 UNSTABLE = 16.0
+#: What is left of a cancellation is under this share of its operands.
+_NOISE = 1 / UNSTABLE
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,21 @@ class Amplifier:
     step: Step
     #: How many times the relative error grows in it. At most 1/ε, which is every digit.
     factor: float
-    #: It does so by cancelling, and leaves little but the roundings of its operands.
-    leaves_noise: bool = False
+    #: If it does so by cancelling, and leaves little but the roundings of its operands: the size
+    #: up to which a result is such noise. A larger one has been divided or solved for since.
+    noise: float = 0.0
 
 
-def roundings_lost(x: Value, ref: Ref) -> Tensor:
-    """Each element's deviation, in roundings of that element."""
+def roundings_lost(x: Value, ref: Ref, *, underflow: bool = False) -> Tensor:
+    """Each element's deviation, in roundings of that element. The digits that a subnormal lacks
+    count as lost only with `underflow`."""
     fmt, parts = format_of(ref.dtype), components(x)
     size, deviation = (
         torch.stack([getattr(part, name).abs().expand(ref.shape) for part in parts]).amax(0)
         for name in ("value", "deviation")
     )
-    return (deviation / rounding(size, fmt)).nan_to_num(0, math.inf).clamp(1, 1 / fmt.epsilon)
+    unit = size * (fmt.epsilon * UNIFORM) if underflow else rounding(size, fmt)
+    return (deviation / unit).nan_to_num(0, math.inf).clamp(1, 1 / fmt.epsilon)
 
 
 def typical(x: Tensor, mask: Tensor | None) -> float:
@@ -67,7 +72,7 @@ class Search:
             if isinstance(x, Value) and operand.shape.numel():
                 # A wider result shows a narrow operand's roundings, and does not magnify them.
                 widening = format_of(operand.dtype).epsilon / format_of(ref.dtype).epsilon
-                lost = roundings_lost(x, operand) * max(widening, 1)
+                lost = roundings_lost(x, operand, underflow=True) * max(widening, 1)
                 before = before.maximum(lost if step.pointwise else lost.median())
         # A long sum gathers roundings without any cancellation.
         gathered = (
@@ -77,4 +82,13 @@ class Search:
         factor = typical(after / before / gathered, self.mask)
         if factor > (self.found.factor if self.found else UNSTABLE):
             relative = typical(after, self.mask) * format_of(ref.dtype).epsilon * UNIFORM
-            self.found = Amplifier(step, factor, setting.subtracts and relative >= HARMLESS)
+            cancels = setting.subtracts and relative >= HARMLESS
+            # However large its angle, a sine is noise only if it is small.
+            size = 1.0 if any(f.curvature for f in setting.inexact) else _largest(operands)
+            self.found = Amplifier(step, factor, size * _NOISE * cancels)
+
+
+def _largest(operands: Operands) -> float:
+    values = (x for x in operands.values() if isinstance(x, Value) and x.shape.numel())
+    parts = (part.value for x in values for part in components(x))
+    return max((float(finite(part).abs().amax()) for part in parts), default=0.0)

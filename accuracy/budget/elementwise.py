@@ -36,6 +36,8 @@ _CHORD = 3.0
 _SHORTEST = 2.0**-46
 #: A chord stops this far, relative to its start, from the edge of the function's domain.
 _MARGIN = 2.0**-10
+#: Over a chord this long, a sine may take any value.
+_PERIODIC = 3.0
 #: The relative change of an operand by which a function's condition is measured.
 NUDGE = 2.0**-24
 _FLOAT32 = format_of(torch.float32)
@@ -171,6 +173,8 @@ def _chord(function: Function, values: list[Tensor], place: int, x: Noisy, value
         moved = function.float64(*values[:place], x.value + side * step, *values[place + 1 :])
         slopes.append(((moved - value) / (side * length)).nan_to_num(0, math.inf, -math.inf))
     slope = slopes[0].where(slopes[0].abs() > slopes[1].abs(), slopes[1])
+    if function.curvature:  # a chord across whole periods may be flat by chance
+        slope = slope.where(length < _PERIODIC, (1 / finite(x.deviation)).clamp(max=1))
     error = x.error.scaled(slope.masked_fill(unbounded, 1) if unbounded.any() else slope)
     bend = finite((slopes[1] - slopes[0]) * x.deviation) / (2 * _CHORD)  # the mean of f″·e²/2
     return error + Error.systematic(bend)

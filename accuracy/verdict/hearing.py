@@ -209,9 +209,9 @@ class Hearing:
             self._weigh_integers(tile, actual, truth, allowance)
             return
 
-        def cancels(mask: Tensor) -> bool:
+        def noise(mask: Tensor) -> float:
             found = budget.amplifier(place, mask)
-            return found is not None and found.leaves_noise
+            return found.noise if found else 0.0
 
         true, error, counted = self._errors(actual, truth)
         if allowance.gap and self._is_one_step():
@@ -247,7 +247,7 @@ class Hearing:
             size / deviation,
             size,
             lambda: error.abs() * (error.abs() > ulp(true, self.format)),
-            cancels,
+            noise,
         )
 
     @functools.cached_property
@@ -256,7 +256,7 @@ class Hearing:
 
     @functools.cached_property
     def _rows(self) -> Rows:
-        return Rows(self.ref.shape, self.budget.device)
+        return Rows(self.ref.shape, self.budget.device, not self.budget.program.is_elementwise)
 
     def _errors(self, actual: Tensor, truth: Precise) -> tuple[Tensor, Tensor, Tensor | None]:
         """The true values and the errors, both 0 outside the mask of those that count, if any."""

@@ -18,6 +18,8 @@ _LARGE = 2**14
 _ROW = 16
 #: Where the budget would pass zeros, only errors under this share of a row's values pass.
 _CLOSE = 1 / 16
+#: A part of a row is lost if its errors reach this share of its own values.
+_GONE = 3 / 4
 
 
 class Failures:
@@ -65,13 +67,17 @@ class Failures:
 
 
 class Rows:
-    """The rows whose budget would accept zeros, so that it cannot vouch for any large error."""
+    """The rows whose budget would accept zeros, so that it cannot vouch for any large error.
 
-    def __init__(self, shape: torch.Size, device: torch.device) -> None:
+    With `heads`, a part of a row counts too, since attention's heads are laid side by side.
+    """
+
+    def __init__(self, shape: torch.Size, device: torch.device, heads: bool) -> None:
         longer = [dim for dim in range(len(shape)) if shape[dim:].numel() >= _ROW]
-        self.leading = shape[: max(longer, default=0)]
-        #: For each row, the largest of its values over their deviations, its errors and its values.
-        self.largest = torch.zeros(3, *self.leading, dtype=torch.float64, device=device)
+        self.leading, self.heads = shape[: max(longer, default=0)], heads
+        #: For each row, the largest of its values over their deviations, its errors, its values,
+        #: and the share of a head's values that such a budget let be lost.
+        self.largest = torch.zeros(4, *self.leading, dtype=torch.float64, device=device)
 
     def add(
         self,
@@ -79,30 +85,46 @@ class Rows:
         signal: Tensor,
         size: Tensor,
         error: Callable[[], Tensor],
-        cancels: Callable[[Tensor], bool],
+        noise: Callable[[Tensor], float],
     ) -> None:
-        """`cancels` says whether the elements of a mask are only their operands' noise."""
+        """`noise` gives the size up to which the elements of a mask are their operands' noise."""
         count = len(self.leading)
         rows = Tile(tile.places, tile.box and tile.box[:count])
-        signals, errors, sizes = map(rows.of, self.largest)
-        signal = signal.flatten(count).amax(-1)
-        signals.copy_(signals.maximum(signal))
+        signals, errors, sizes, lost = map(rows.of, self.largest)
+        signal = self._by_head(signal)
+        signals.copy_(signals.maximum(signal.amax(-1)))
         if signal.amin() > ELEMENT_LIMIT:
             return
-        off, most = (x.flatten(count).amax(-1) for x in (error(), size))
-        far = (signal <= ELEMENT_LIMIT) & (off > most * _CLOSE) & (most > 0)
+        off, most = self._by_head(error()), self._by_head(size)
+        row_off, row_most = off.amax(-1), most.amax(-1)
+        blind = (signal <= ELEMENT_LIMIT) & (off > row_most[..., None] * _CLOSE)
+        gone = (off / most).nan_to_num_(0, 0).mul_(blind & (off > most * _GONE)).amax(-1)
+        far = ((signal.amax(-1) <= ELEMENT_LIMIT) & blind.any(-1) | (gone > 0)) & (row_most > 0)
         if far.any():
             mask = far.reshape(*far.shape, *[1] * (size.ndim - 1 - count)).expand(size.shape[:-1])
-            off = off * ~far if cancels(mask) else off
-        errors.copy_(errors.maximum(off)), sizes.copy_(sizes.maximum(most))
+            counts = ~far | ((most * blind).amax(-1) > noise(mask))
+            row_off, gone = row_off * counts, gone * counts
+        for total, found in ((errors, row_off), (sizes, row_most), (lost, gone)):
+            total.copy_(total.maximum(found))
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        """The largest value in each stretch of a row. The last takes what is left over."""
+        x = x.flatten(len(self.leading))
+        whole = x.shape[-1] // _ROW * _ROW
+        if not self.heads or whole <= _ROW:
+            return x.amax(-1, keepdim=True)
+        largest = x[..., :whole].unflatten(-1, (-1, _ROW)).amax(-1)
+        largest[..., -1] = x[..., whole - _ROW :].amax(-1)
+        return largest
 
     def unjudged(self) -> str:
         """Words for the rows that are far off within such a budget, if there are any."""
-        signals, errors, sizes = self.largest
-        far = (signals <= ELEMENT_LIMIT) & (errors > sizes * _CLOSE) & (sizes > 0)
+        signals, errors, sizes, lost = self.largest
+        blind = (signals <= ELEMENT_LIMIT) & (errors > sizes * _CLOSE) & (sizes > 0)
+        far = blind | (lost > 0)
         if not far.any():
             return ""
-        share = float((errors / sizes)[far].max())
+        share = float((errors / sizes).where(blind, lost)[far].max())
         size = (
             f"errors reach {share:.0%} of the values" if share < 100 else "errors dwarf the values"
         )
