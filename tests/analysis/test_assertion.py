@@ -38,7 +38,7 @@ def test_eager_is_judged_like_any_backend():
 
 def test_a_backend_that_is_as_bad_as_eager_passes_with_a_warning_unless_strict():
     ndtr = torch.special.ndtr
-    with pytest.warns(UserWarning, match="summed error is at most eager's"):
+    with pytest.warns(UserWarning, match="eager has the same weakness"):
         assert_accurate(ndtr, LEFT_TAIL, backend=ndtr)
     with pytest.raises(AssertionError):
         assert_accurate(ndtr, LEFT_TAIL, backend=ndtr, strict=True)

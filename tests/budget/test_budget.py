@@ -117,9 +117,10 @@ def test_the_amplifier_is_the_step_that_cancels():
 
 
 def test_equal_values_count_as_one_sample():
-    assert independent_count(torch.ones(1000)) == pytest.approx(1)
-    assert independent_count(torch.arange(1000.0)) == pytest.approx(1000)
-    assert independent_count(torch.arange(1000.0) % 10) == pytest.approx(10)
+    assert independent_count(torch.ones(1000), 1000) == pytest.approx(1)
+    assert independent_count(torch.arange(1000.0), 1000) == pytest.approx(1000)
+    assert independent_count(torch.arange(1000.0) % 10, 1000) == pytest.approx(10)
+    assert independent_count(torch.arange(1000.0) % 10, 10**6) == pytest.approx(10, rel=0.02)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -328,7 +328,7 @@ def test_an_overflow_of_float64_itself_is_no_leak():
     [
         (lambda x: x.half().float(), [0.1, 0.7, 1.3]),
         (lambda x: torch.div(1, x, rounding_mode="trunc"), [0.1]),
-        (torch.linalg.vector_norm, [1e-30, 1e-30]),
+        (lambda x: (x * x).sqrt(), [1e-21, 2e-21]),
     ],
     ids=["a cast", "a decision", "an underflow"],
 )

@@ -115,9 +115,11 @@ def test_overflow_on_the_way_is_wrong_even_if_the_formula_is_to_blame():
     assert measured(lambda x: x * x, x).verdict == "accurate"
 
 
-def test_underflow_on_the_way_is_budgeted():
+def test_underflow_between_steps_is_budgeted_until_nothing_is_left():
+    it = measured(lambda x: x * x / x, torch.tensor([1.3e-3], dtype=F16))
+    assert (it.max_ulp > 5, it.verdict) == (True, "within_budget")
     it = measured(lambda x: x * x / x, torch.tensor([1e-4], dtype=F16))
-    assert (it.output.item(), it.verdict, it.unconstrained) == (0, "within_budget", 1)
+    assert (it.output.item(), it.verdict, it.unconstrained) == (0, "undecided", 1)
 
 
 def test_a_rank_that_rounding_can_change_leaves_the_pseudoinverse_unconstrained():
