@@ -33,7 +33,7 @@ def of_terms(terms: Tensor, gap: Tensor, add: Callable[[Tensor], Tensor], count:
 
 
 def _doubled(rests: Tensor) -> Tensor:
-    return rests.mul_(2).sub_(rests.round())
+    return rests.add_(rests).sub_(rests.round())
 
 
 def sample_step(count: int) -> int:

@@ -85,12 +85,12 @@ class _Softmax:
 
 
 def softmax_of_rows(budgets: Any, x: Noisy, safe: bool) -> list[Noisy] | None:
-    softmax = _Softmax(budgets.setting, x)
+    softmax, (_, half) = _Softmax(budgets.setting, x), units(budgets.setting)
     if not softmax.is_ordinary(safe):
         return None
     shares = softmax.weights.div_(softmax.total)
     relative = softmax.logarithms(shares, x.deviation if x.error else None).sqrt_()
-    deviation = of_exponent(relative).mul_(shares)
+    deviation = (of_exponent(relative) if x.error or half else relative).mul_(shares)
     if x.error:  # a share stays under 1, and a small one may become large
         reach = (softmax.shifted + 3 * relative).clamp_(max=0).exp_() / (3 * softmax.total)
         deviation = torch.where(relative > 1, reach, deviation)
@@ -151,7 +151,7 @@ def normalised_rows(
     error = Error(
         deviation,
         torch.addcmul(shift, result, relative.deviation),
-        (result * common).abs_().add_(lean).copysign_(result),
+        torch.addcmul(lean.copysign(result), result, common),
     )
     if x.error:
         error += x.error.scaled(scale)

@@ -72,7 +72,7 @@ class Subject:
         return record_kernel(self.kernel, *self.arguments, self.program.result)
 
     def altered(self, place: int, change: Change) -> tuple[Tensor, dict[Ref, Tensor]]:
-        """A float argument, changed as far as the program reads it, and the leaves that it gives."""
+        """A float argument, changed as far as the program reads it, and the leaves from it."""
         x, own = self.tensors[place], self.whole.inputs[list(self.tensors).index(place)]
         parts = {
             ref: ref.source[1] if ref.source else ()

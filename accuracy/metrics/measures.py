@@ -118,16 +118,17 @@ def _summarize(actual: Any, precise: Any, dtype: DType) -> Summary:
 def certain_wrong_zeros(pairs: Pairs, radius: Tensor) -> np.ndarray:
     """Where zeros have the wrong sign, flat. A ball around zero says nothing of the sign."""
     found, done = [], 0
+    size = PLAIN_BLOCK * 4 * (CUDA_FACTOR if pairs.actual.is_cuda else 1)
     # The radius rides in the place of the residual, which has no say in the sign.
-    for block in replace(pairs, residual=radius).blocks(PLAIN_BLOCK * 4):
+    for block in replace(pairs, residual=radius).blocks(size):
         places = torch.arange(len(block.actual), device=block.actual.device)
         if not block.is_complex:
             places = places[block.actual.double() == 0]
         zeros = block.map(functools.partial(pick, at=places))
         value, reach = zeros.value, zeros.residual
         assert reach is not None
-        size = value.real.abs().minimum(value.imag.abs()) if value.is_complex() else value.abs()
-        wrong = score(replace(zeros, residual=None)).wrong_zero & ((reach == 0) | (size > reach))
+        least = value.real.abs().minimum(value.imag.abs()) if value.is_complex() else value.abs()
+        wrong = score(replace(zeros, residual=None)).wrong_zero & ((reach == 0) | (least > reach))
         found.append(places[wrong].cpu().numpy() + done)
         done += len(block.actual)
     return np.concatenate(found)

@@ -17,8 +17,8 @@ from accuracy.oracle.room import free_memory
 FIRST_PRECISION = 128
 #: The bytes that the truth, the budget and the tests hold for each element of a tile.
 BYTES_EACH = 256
-#: The elements of a tile: a CPU works within its cache, and a GPU must be kept busy.
-_TILE = {"cpu": 2**18, "cuda": 2**24}
+#: The elements of a tile: a CPU works near its cache, and a GPU must be kept busy.
+_TILE = {"cpu": 2**19, "cuda": 2**24}
 
 
 @dataclass(frozen=True)

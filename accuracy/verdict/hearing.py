@@ -19,6 +19,7 @@ from accuracy.floats import FORMATS, Format, dtype_name, format_of, round_to_for
 from accuracy.metrics import Summary, absolute_error, summarize, ulp_error
 from accuracy.metrics.summary import merge
 from accuracy.oracle.program import Ref
+from accuracy.oracle.rules import find_rule
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import excuses
@@ -233,7 +234,7 @@ class Hearing:
             common = common.where(wider == 1, deviation)
         # Exact zeros, such as a mask leaves, would only dilute the statistics.
         used, scores = error.abs().add_(size).sign_(), error / deviation
-        free = ELEMENT_LIMIT * granted > (size if size.shape[-1] == 1 else size.amax(-1, True))
+        free = granted > self._scale_of(size) / ELEMENT_LIMIT
         if not bounded:
             used.masked_fill_(deviation.isinf(), 0), scores.nan_to_num_(0, math.inf, -math.inf)
             free = free if counted is None else free & counted
@@ -249,6 +250,18 @@ class Hearing:
             lambda: error.abs() * (error.abs() > ulp(true, self.format)),
             cancels,
         )
+
+    def _scale_of(self, size: Tensor) -> Tensor:
+        """What a budget must stay under to check an element. Among sums of terms of both signs
+        some are near zero by chance, and are checked as well as the rest of their row."""
+        size = _of_elements(size).unsqueeze(-1)
+        if size.ndim < 2 or not self._has_products:
+            return size
+        return size.maximum(size.mean(-2, keepdim=True))
+
+    @functools.cached_property
+    def _has_products(self) -> bool:
+        return any((x := find_rule(step.op)) and x.product for step in self.budget.program.steps)
 
     @functools.cached_property
     def _evidence(self) -> Evidence:

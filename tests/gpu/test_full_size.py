@@ -255,4 +255,6 @@ def test_a_faulty_kernel_fails_with_its_cause(name):
 
 def test_few_elements_of_flash_attention_are_unconstrained():
     kernels = {"flash": fused(SDPBackend.FLASH_ATTENTION)}
-    assert accuracy.compare(causal, *heads(BRAIN)(), backends=kernels)["flash"].unconstrained < 0.05
+    assert (
+        accuracy.compare(causal, *heads(BRAIN)(), backends=kernels)["flash"].unconstrained < 0.001
+    )

@@ -62,7 +62,7 @@ def test_the_other_calls_take_a_large_result():
 
     result = accuracy.compare(torch.mm, a, b, backends={"kernel": kernel})
     assert "[1024:1088, 2048:2112]" in result["kernel"].reason
-    assert result["kernel"].versus_eager == "worse"
+    assert result["kernel"].versus_eager == "farther"
     assert "kernel" in repr(result)
     assert not any(result["kernel"].rules.values())
     assert accuracy.plot(result, "position").axes

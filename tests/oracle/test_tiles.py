@@ -16,6 +16,7 @@ from accuracy.oracle import limits
 from accuracy.oracle.evaluation.intervals import Intervals
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.rules import stages
 from accuracy.oracle.tiles.tiling import Tiling
 from accuracy.oracle.truth.api import settle
 from benchmarks.full_size import causal, cross_entropy_gradient, rms_norm, with_gradients
@@ -42,7 +43,7 @@ def written_out(q, k, v):
 
 
 def rotary(x):
-    angles = torch.outer(torch.arange(x.shape[-2]).float(), 0.5 ** torch.arange(8).float()).to(
+    angles = torch.outer(torch.arange(x.shape[-2]).float(), 0.7 ** torch.arange(8).float()).to(
         x.device
     )
     cos, sin = (torch.cat([f(angles)] * 2, -1).to(x.dtype) for f in (torch.cos, torch.sin))
@@ -107,7 +108,7 @@ def assert_agree(first, second):
         if x.is_floating_point() or x.is_complex():
             apart = (x - y + (a.residual.cpu() - b.residual.cpu())).abs()
             same |= apart <= a.radius.cpu() + b.radius.cpu()
-        assert same.all()
+        assert same.all() or (a.tied and b.tied)
 
 
 def assert_alike(whole, tiled, count):
@@ -196,3 +197,25 @@ def test_fused_intervals_hold_the_values_of_their_plain_twins(name, scale, monke
         known = a.known & b.known
         assert known.double().mean() > 0.5
         assert ((a.value.double() - b.value.double()).abs() <= a.radius + b.radius)[known].all()
+
+
+LONG = {
+    "sum": lambda x, y: x.sum(),
+    "mean of a vector": lambda x, y: x.flatten().mean(0, keepdim=True, dtype=torch.float32),
+    "norm": lambda x, y: torch.linalg.vector_norm(x, 3, (0, 2)),
+    "largest": lambda x, y: x.abs().max(),
+    "logsumexp": lambda x, y: x.logsumexp((0, 1, 2)),
+    "mean squared error": F.mse_loss,
+    "summed loss": lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="sum"),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_a_long_reduction_is_taken_in_groups(name, monkeypatch):
+    fn, inputs = LONG[name], normal((60, 2, 70), (60, 2, 70))
+    truth = accuracy.precise(fn, *inputs)
+    monkeypatch.setattr(stages, "_LONGEST", 256)
+    with accuracy.limits(memory=2**19):
+        assert_agree([truth], [accuracy.precise(fn, *inputs)])
+        result = accuracy.compare(fn, *inputs, backends={"off": fn(*inputs) * 1.001})
+    assert [x.ok for x in result.values()] == [True, False]

@@ -58,7 +58,7 @@ class Interval:
     def ball(self) -> tuple[Tensor, Tensor]:
         """A midpoint and radius that enclose it. The radius is inf or NaN if an end is."""
         middle = torch.lerp(self.low, self.high, 0.5)
-        return middle, torch.maximum(self.high - middle, middle - self.low) * (1 + 2 * EPSILON)
+        return middle, (self.high - middle).clamp_(min=middle - self.low).mul_(1 + 2 * EPSILON)
 
 
 def all_finite(x: Tensor) -> bool:

@@ -118,6 +118,7 @@ def by_labels(
     return Piece(tuple(read), tuple(map(made, outputs, step.outputs)))
 
 
+@functools.lru_cache(1024)
 def _aligned(words: str, ndim: int) -> Labels:
     """One tensor's part of a declaration. Without a leading `...`, a trailing one stays whole."""
     labels: list[Hashable] = [None if word == "_" else word for word in words.split()]
@@ -176,6 +177,24 @@ def along(step: Step, place: int, box: Box) -> Piece:
             return uncut(step)
     count = len(step.operands)
     return by_labels(step, place, box, labels[:count], labels[count:])
+
+
+def indexed(step: Step, place: int, box: Box) -> Piece:
+    """For an operator that reads or writes at the positions in a vector, along its `dim`."""
+    arguments, ndim = arguments_of(step), len(box)
+    labels = [None if d == arguments["dim"] % ndim else d for d in range(ndim)]
+    operands = [[None] * len(x.shape) if x is arguments["index"] else labels for x in step.operands]
+    if any(len(own) != len(x.shape) for own, x in zip(operands, step.operands, strict=True)):
+        return uncut(step)
+    return by_labels(step, place, box, operands, [labels])
+
+
+def _margins(step: Step, arguments: Arguments) -> str:
+    kept = "..." + " _" * (len(step.args[1]) // 2)
+    return f"self: {kept} -> {kept}"
+
+
+with_margins = labelled(_margins)
 
 
 # Views

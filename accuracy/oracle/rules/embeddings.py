@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import labelled
 from accuracy.oracle.rules.ranking import rank
 from accuracy.oracle.rules.reductions import renorm
 from accuracy.oracle.rules.table import aten, rule
@@ -18,7 +19,7 @@ from accuracy.oracle.rules.windows import Windows
 _MEAN, _MAX = 1, 2
 
 
-@rule(aten.embedding_dense_backward)
+@rule(aten.embedding_dense_backward, axes=labelled("grad_output: d, indices: _ -> d"))
 def embedding_backward(
     math: Math, gradient: Value, indices: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Value:

@@ -10,6 +10,7 @@ from flint import acb, acb_mat
 
 from accuracy.oracle.rules import verification
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import along
 from accuracy.oracle.rules.matrix_rows import MatrixFunction
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Complex, Value
@@ -50,14 +51,14 @@ def _normalised(math: Math, x: Value, dims: Sequence[int], normalization: int) -
     return x / (size if normalization == 2 else math.sqrt(size)) if normalization else x
 
 
-@rule(aten._fft_c2c)
+@rule(aten._fft_c2c, axes=along)
 def complex_to_complex(
     math: Math, x: Value, dims: list[int], normalization: int, forward: bool
 ) -> Value:
     return _normalised(math, _transform(x, dims, forward), dims, normalization)
 
 
-@rule(aten._fft_r2c)
+@rule(aten._fft_r2c, axes=along)
 def real_to_complex(
     math: Math, x: Value, dims: list[int], normalization: int, onesided: bool
 ) -> Value:
@@ -65,7 +66,7 @@ def real_to_complex(
     return result.move(lambda t: t.narrow(last, 0, t.shape[last] // 2 + 1)) if onesided else result
 
 
-@rule(aten._fft_c2r)
+@rule(aten._fft_c2r, axes=along)
 def complex_to_real(math: Math, x: Value, dims: list[int], normalization: int, size: int) -> Value:
     half = _transform(x, dims[:-1], False).movedim(dims[-1], -1)
     # The imaginary parts of the zero and Nyquist frequencies are ignored, even if they are NaN.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -11,20 +12,35 @@ from torch import Tensor
 
 from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.axes import Arguments, labelled
+from accuracy.oracle.rules.axes import (
+    Arguments,
+    Box,
+    Piece,
+    arguments_of,
+    elementwise,
+    labelled,
+    uncut,
+)
+from accuracy.oracle.rules.stages import MEAN, NONE, by_terms
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Value
 
-_NONE, _MEAN = 0, 1
 # binary_cross_entropy documents this floor on its logarithms.
 _LEAST_LOG = -100.0
 
 
+def _unreduced(step: Step, place: int, box: Box) -> Piece:
+    return elementwise(step, place, box) if arguments_of(step)["reduction"] == NONE else uncut(step)
+
+
+_of_terms = functools.partial(rule, axes=_unreduced, split=by_terms)
+
+
 def _reduced(math: Math, terms: Value, reduction: int, weight: Value | None = None) -> Value:
     terms = terms if weight is None else math.stored(terms) * weight
-    if reduction == _NONE:
+    if reduction == NONE:
         return terms
-    return (math.mean if reduction == _MEAN else math.sum)(math.stored(terms))
+    return (math.mean if reduction == MEAN else math.sum)(math.stored(terms))
 
 
 def _weighted(math: Math, weight: Value, term: Value) -> Value:
@@ -32,31 +48,31 @@ def _weighted(math: Math, weight: Value, term: Value) -> Value:
     return math.stored(math.where(math.equal(weight, 0) & math.isinf(term), 0.0, weight * term))
 
 
-@rule(aten.mse_loss)
+@_of_terms(aten.mse_loss)
 def mse(math: Math, x: Value, target: Value, reduction: int) -> Value:
     return _reduced(math, math.square(math.stored(x - target)), reduction)
 
 
-@rule(aten.huber_loss)
+@_of_terms(aten.huber_loss)
 def huber(math: Math, x: Value, target: Value, reduction: int, delta: Value) -> Value:
     gap = math.stored(abs(x - target))
     inner = math.minimum(gap, delta)
     return _reduced(math, inner * math.stored(gap - inner / 2), reduction)
 
 
-@rule(aten.smooth_l1_loss)
+@_of_terms(aten.smooth_l1_loss)
 def smooth_l1(math: Math, x: Value, target: Value, reduction: int, beta: float) -> Value:
     gap = math.stored(abs(x - target))
     inner = math.minimum(gap, beta)
     return _reduced(math, math.stored(inner / beta) * (gap - inner / 2) if beta else gap, reduction)
 
 
-@rule(aten.soft_margin_loss)
+@_of_terms(aten.soft_margin_loss)
 def soft_margin(math: Math, x: Value, target: Value, reduction: int) -> Value:
     return _reduced(math, math.softplus(math.stored(-target * x)), reduction)
 
 
-@rule(aten.binary_cross_entropy)
+@_of_terms(aten.binary_cross_entropy)
 def binary_cross_entropy(
     math: Math, p: Value, target: Value, weight: Value | None, reduction: int
 ) -> Value:
@@ -74,10 +90,10 @@ def binary_cross_entropy_backward(
     divisor = math.where(math.log(divisor) > _LEAST_LOG, divisor, math.lift(Fraction(1, 10**12)))
     slope = math.stored(gradient * math.stored(p - target)) / divisor
     slope = slope if weight is None else math.stored(slope) * weight
-    return math.stored(slope) / p.shape.numel() if reduction == _MEAN else slope
+    return math.stored(slope) / p.shape.numel() if reduction == MEAN else slope
 
 
-@rule(aten.binary_cross_entropy_with_logits)
+@_of_terms(aten.binary_cross_entropy_with_logits)
 def binary_cross_entropy_with_logits(
     math: Math,
     x: Value,
@@ -99,25 +115,25 @@ def binary_cross_entropy_with_logits(
 def _nll_axes(step: Step, arguments: Arguments) -> str | None:
     """By row. The total weight, the second result, is the same for all."""
     gradient = "grad_output" in arguments
-    if not arguments["target"].shape or not (gradient or arguments["reduction"] == _NONE):
+    if not arguments["target"].shape or not (gradient or arguments["reduction"] == NONE):
         return None
     rows = "target: b ..., weight: _"
     if not gradient:
         return f"self: b ..., {rows} -> b ..."
-    upstream = "b ..." if arguments["reduction"] == _NONE else "_"
+    upstream = "b ..." if arguments["reduction"] == NONE else "_"
     return f"grad_output: {upstream}, {rows}, total_weight: _ -> b ..."
 
 
 def _nll_by_rows(step: Step) -> list[Step]:
     """Each row's loss, and then their total and their weight, which needs no scores."""
     x, target, weight, reduction, ignored = step.args
-    if reduction == _NONE or len(x.shape) < 2:
+    if reduction == NONE or len(x.shape) < 2:
         return [step]
     total, mass = step.outputs
     losses = replace(target, dtype=x.dtype)
     rest = (target, weight, reduction, ignored)
     return [
-        replace(step, args=(x, target, None, _NONE, ignored), outputs=(losses,), slots=(0,)),
+        replace(step, args=(x, target, None, NONE, ignored), outputs=(losses,), slots=(0,)),
         replace(step, op=nll_of_rows, args=(losses, *rest), outputs=(total,), slots=(0,)),
         replace(step, op=nll_of_rows, args=(0.0, *rest), outputs=(mass,), slots=(1,)),
     ]
@@ -136,7 +152,7 @@ def nll_of_rows(
     weights = _class_weights(math, target, weight, ignored)
     total = math.sum(losses if weight is None else math.stored(losses * weights))
     mass = math.sum(weights)
-    return total / mass if reduction == _MEAN else total, mass
+    return total / mass if reduction == MEAN else total, mass
 
 
 rule(nll_of_rows)(nll_of_rows)  # no torch function does just this, so it stands for itself
@@ -149,7 +165,7 @@ def nll(
     counted, dim = target != ignored, min(x.ndim - 1, 1)
     classes = target.long().where(counted, 0).reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :])
     losses = math.where(counted, -x.gather(dim, classes).reshape(*target.shape), 0.0)
-    if reduction != _NONE or x.ndim == 1:
+    if reduction != NONE or x.ndim == 1:
         return nll_of_rows(math, losses, target, weight, reduction, ignored)
     return losses if weight is None else losses * _class_weights(math, target, weight, ignored), 0.0
 
@@ -167,7 +183,7 @@ def nll_backward(
 ) -> Value:
     shape = math.step.outputs[0].shape
     dim = min(len(shape) - 1, 1)
-    slope = -(gradient / mass if reduction == _MEAN else gradient)
+    slope = -(gradient / mass if reduction == MEAN else gradient)
     if weight is not None:
         slope = math.stored(slope) * _class_weights(math, target, weight, ignored)
     column = (*shape[:dim], 1, *shape[dim + 1 :])
@@ -201,7 +217,7 @@ def multi_margin(
 def _spread(gradient: Value, slopes: Value, reduction: int) -> Value:
     """From the slopes of each row's summed hinges to the gradient of the loss."""
     rows, columns = slopes.shape
-    return gradient.reshape(-1, 1) * slopes / (columns * (rows if reduction == _MEAN else 1))
+    return gradient.reshape(-1, 1) * slopes / (columns * (rows if reduction == MEAN else 1))
 
 
 @rule(aten.multi_margin_loss_backward)

@@ -13,6 +13,7 @@ from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import (
     along,
     expanded,
+    indexed,
     labelled,
     padded,
     permuted,
@@ -20,6 +21,7 @@ from accuracy.oracle.rules.axes import (
     selected,
     sliced,
     triangular,
+    with_margins,
 )
 from accuracy.oracle.rules.table import aten, existing, pointwise, rule
 from accuracy.oracle.rules.values import Complex, Discrete, Value
@@ -35,12 +37,15 @@ _OF_FIRST = {
     padded: "slice_backward select_backward",
     along: "flip roll cat stack gather slice_scatter select_scatter",
     labelled("weight: _ d, indices: ... -> ... d"): "embedding",
+    indexed: "index_select",
+    with_margins: """
+        reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+        replication_pad3d
+    """,
     None: """
         narrow_copy diagonal diagonal_copy unfold unfold_copy rot90 repeat diag_embed block_diag
-        _chunk_cat pixel_shuffle pixel_unshuffle channel_shuffle index _unsafe_index index_select
-        take masked_select reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
-        replication_pad2d replication_pad3d diagonal_backward masked_scatter_backward
-        diagonal_scatter masked_scatter
+        _chunk_cat pixel_shuffle pixel_unshuffle channel_shuffle index _unsafe_index take
+        masked_select diagonal_backward masked_scatter_backward diagonal_scatter masked_scatter
     """,
 }
 _SPLITS = {
@@ -177,7 +182,7 @@ def as_strided_scatter(math: Math, x: Value, source: Value, *view: Any) -> Value
     )
 
 
-@rule(aten.constant_pad_nd, moves=True)
+@rule(aten.constant_pad_nd, moves=True, axes=with_margins)
 def constant_pad(math: Math, x: Value, padding: list[int], fill: Value) -> Value:
     def pad(t: Tensor, value: Tensor) -> Tensor:
         inside = aten.constant_pad_nd(torch.ones_like(t, dtype=torch.bool), padding)

@@ -14,6 +14,7 @@ from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import along
 from accuracy.oracle.rules.ranking import Ranking, Sortable, rank
+from accuracy.oracle.rules.stages import in_stages
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Choice, Discrete, Value
 
@@ -98,12 +99,12 @@ def argmin(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Discrete:
     return min_(math, x, dim, keepdim)[1]
 
 
-@rule(aten.max.default)
+@rule(aten.max.default, split=in_stages(aten.amax.default))
 def largest(math: Math, x: Value) -> Value:
     return math.amax(x)
 
 
-@rule(aten.min.default)
+@rule(aten.min.default, split=in_stages(aten.amin.default))
 def smallest(math: Math, x: Value) -> Value:
     return math.amin(x)
 

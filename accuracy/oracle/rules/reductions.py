@@ -12,13 +12,14 @@ from accuracy.oracle.rules.algebra import Dims, Math, reduced_dims
 from accuracy.oracle.rules.axes import along
 from accuracy.oracle.rules.casts import cast
 from accuracy.oracle.rules.elementary import logaddexp
+from accuracy.oracle.rules.stages import in_stages
 from accuracy.oracle.rules.table import aten, existing, fusible, rule
 from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 DType = torch.dtype | None
 
 
-@rule(aten.sum, axes=along)
+@rule(aten.sum, axes=along, split=in_stages(aten.sum.dim_IntList))
 def total(
     math: Math, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
 ) -> Value:
@@ -30,7 +31,7 @@ def nansum(math: Math, x: Value, dim: Dims, keepdim: bool, *, dtype: DType = Non
     return total(math, math.where(math.isnan(x), 0.0, x), dim, keepdim, dtype=dtype)
 
 
-@rule(aten.mean, axes=along)
+@rule(aten.mean, axes=along, split=in_stages(aten.mean.dim))
 def mean(
     math: Math, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
 ) -> Value:
@@ -49,12 +50,12 @@ def trace(math: Math, x: Value) -> Value:
     return math.sum(x.move(torch.diagonal))
 
 
-@rule(aten.amax, axes=along)
+@rule(aten.amax, axes=along, split=in_stages(aten.amax.default))
 def amax(math: Math, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return math.amax(x, dim, keepdim)
 
 
-@rule(aten.amin, axes=along)
+@rule(aten.amin, axes=along, split=in_stages(aten.amin.default))
 def amin(math: Math, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return math.amin(x, dim, keepdim)
 
@@ -110,7 +111,9 @@ def std(math: Math, x: Value, dim: Dims, **options: Any) -> Value:
     return std_mean(math, x, dim, **options)[0]
 
 
-@rule(aten.linalg_vector_norm, aten.norm, axes=along)
+@rule(
+    aten.linalg_vector_norm, aten.norm, axes=along, split=in_stages(aten.linalg_vector_norm.default)
+)
 def vector_norm(
     math: Math, x: Value, order: float | None = 2, dim: Dims = None, keepdim: bool = False
 ) -> Value:
@@ -172,7 +175,7 @@ def logcumsumexp(math: Math, x: Value, dim: int) -> Value:
     return scan(math, lambda a, b: logaddexp(math, a, b), x, dim)
 
 
-@rule(aten.logsumexp, axes=along)
+@rule(aten.logsumexp, axes=along, split=in_stages(aten.logsumexp.default))
 def logsumexp(math: Math, x: Value, dim: Dims, keepdim: bool = False) -> Value:
     peak = math.amax(x.real, dim, True)
     peak = math.where(math.isinf(peak), 0.0, peak)

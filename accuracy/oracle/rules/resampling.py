@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import labelled
 from accuracy.oracle.rules.moves import adjoint, take_from
 from accuracy.oracle.rules.table import aten, existing, rule
 from accuracy.oracle.rules.values import Value
 from accuracy.oracle.rules.windows import Windows
 
+_BY_PLANE = labelled("self: b c ... -> b c ...")
 _NEAREST = [
     f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)
 ]
@@ -36,7 +38,7 @@ def _nearest_origins(math: Math, shape: Any, size: list[int], scales: Any) -> Te
     return origin
 
 
-@rule(*(getattr(aten, name).default for name in _NEAREST), moves=True)
+@rule(*(getattr(aten, name).default for name in _NEAREST), moves=True, axes=_BY_PLANE)
 def nearest(math: Math, x: Value, size: list[int], *scales: Any) -> Value:
     return take_from(x, _nearest_origins(math, x.shape, size, scales))
 
@@ -120,7 +122,7 @@ def _taps(
     return Windows.of([size], [positions.clamp(0, size - 1).where(used, -1)]), math.stored(weights)
 
 
-@rule(*(op.default for op in existing(aten, *_KERNELS)))
+@rule(*(op.default for op in existing(aten, *_KERNELS)), axes=_BY_PLANE)
 def interpolate(math: Math, x: Value, size: list[int], align: bool, *scales: Any) -> Value:
     for axis in reversed(range(2, x.ndim)):
         windows, weights = _taps(math, x.shape[axis], size[axis - 2], align, scales[axis - 2])

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import indexed
 from accuracy.oracle.rules.ranking import certain
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Discrete, Value
@@ -123,7 +124,7 @@ def scatter_add(math: Math, x: Value, dim: int, index: Tensor, source: Value) ->
     return scatter(math, x, dim, index, source, "sum")
 
 
-@rule(aten.index_reduce.default, aten.index_copy.default)
+@rule(aten.index_reduce.default, aten.index_copy.default, axes=indexed)
 def index_reduce(
     math: Math,
     x: Value,
@@ -138,7 +139,7 @@ def index_reduce(
     return _write(math, x, targets, source, reduce, include_self)
 
 
-@rule(aten.index_add.default)
+@rule(aten.index_add.default, axes=indexed)
 def index_add(
     math: Math, x: Value, dim: int, index: Tensor, source: Value, *, alpha: complex
 ) -> Value:

@@ -21,10 +21,11 @@ def count(box: Box) -> int:
     return math.prod(map(len, box))
 
 
-def halves(box: Box) -> Iterator[tuple[Box, Box]]:
-    """Each way to cut a box in two, along its outermost dimension first."""
+def halves(box: Box, parts: int = 2) -> Iterator[tuple[Box, Box]]:
+    """Each way to cut a box in two, along its outermost dimension first, on the way to so many
+    equal `parts`."""
     for dim, span in enumerate(box):
-        if middle := len(span) // 2:
+        if middle := max(len(span) * (parts // 2) // parts, len(span) > 1):
             first, second = (
                 (*box[:dim], x, *box[dim + 1 :]) for x in (span[:middle], span[middle:])
             )

@@ -195,14 +195,19 @@ class _Planner:
         def needs(box: Box, keep_whole: bool) -> Walk:
             return walk(steps, targets, box, self.kept, keep_whole=keep_whole)
 
+        def work(pair: tuple[Box, Box]) -> int:
+            return sum(needs(half, False).work for half in pair)
+
         def divided(box: Box) -> Iterator[tuple[Box, Walk]]:
             found = needs(box, box != root)
-            if max(found.computed, found.read // self.read_factor) > self.size:
+            parts = -(-max(found.computed, found.read // self.read_factor) // self.size)
+            if parts > 1:
                 # The halves that repeat least of each other's work come first.
-                for pair in sorted(
-                    halves(box), key=lambda xs: sum(needs(x, False).work for x in xs)
-                ):
-                    if min(needs(half, True).work for half in pair) < 0.9 * found.work:
+                pairs = list(halves(box, parts))
+                if not pairs or work(pairs[0]) > 1.02 * needs(box, False).work:
+                    pairs.sort(key=work)
+                for pair in pairs:
+                    if any(needs(half, True).work < 0.9 * found.work for half in pair):
                         for half in pair:
                             yield from divided(half)
                         return
@@ -211,6 +216,19 @@ class _Planner:
             yield box, found
 
         chosen = list(divided(root))
+        # A tile that is still too large may owe that to a statistic, which can be had beforehand.
+        statistics = {
+            ref
+            for _, found in chosen
+            if found.computed > self.size
+            for step, _ in found.pieces
+            for ref in step.outputs
+            if not step.moves and ref not in targets and ref not in self.kept
+            if ref.shape.numel() <= self.size < max(x.shape.numel() for x in step.operands or [ref])
+        }
+        if statistics:
+            self.kept |= statistics
+            return self.boxes(targets)
         for _, found in chosen:
             made = {ref for ref in found.sources if ref in self.makers}
             self.kept |= made

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,7 +18,7 @@ from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.values import Discrete
 from accuracy.oracle.tiles.tiling import with_float64
 from accuracy.oracle.truth.bulk import settle_in_bulk
-from accuracy.oracle.truth.draft import SHARE_OF_ERROR, SHARE_OF_ULP, Draft
+from accuracy.oracle.truth.draft import SHARE_OF_ERROR, SHARE_OF_ULP, Draft, Part
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.solver import Output, Solver, component, flat
 
@@ -39,10 +39,12 @@ def by_rules(
     escalate: bool,
     deep: bool = False,
     part: bool = False,
+    coarse: bool = False,
 ) -> list[Precise]:
     """With `escalate`, intervals settle only the elements that they know exactly.
 
-    A `deep` program is only estimated. A `part` is one tile of a larger program.
+    A `deep` program is only estimated. A `part` is one tile of a larger program. With `coarse`,
+    products are first tried with their cheapest bound.
     """
     program, inputs, limits = solver.program, solver.inputs, current_limits()
     shapes, homes = [ref.shape for ref in program.outputs], [ref.device for ref in program.outputs]
@@ -71,9 +73,14 @@ def by_rules(
                 each.leave(torch.arange(draft.shape.numel()))
         _estimate(solver, drafts, limits)
     else:
-        _bound(solver, drafts, only_exact, settle_in_bulk(solver, drafts) if in_bulk else None)
+        left = settle_in_bulk(solver, drafts) if in_bulk else None
+        _bound(solver, drafts, only_exact, left, coarse)
+        slacks = _slacks(drafts) if (part or solver.is_large) and not only_exact else {}
+        nearly = bool(slacks) and all(x.within(slack).all() for x, slack in slacks.items())
+        if coarse and not nearly:
+            return by_rules(solver, measured, escalate=escalate, part=part)
         if any(draft.is_open for draft in drafts):
-            _settle_the_rest(solver, drafts, limits, only_exact, part or solver.is_large)
+            _settle_the_rest(solver, drafts, limits, only_exact, slacks, nearly)
     doubt = "mpmath gives no error bound" if solver.use_mpmath else program.estimated
     for draft in drafts:
         draft.estimated = doubt or draft.estimated
@@ -84,24 +91,30 @@ def by_rules(
 
 
 def _settle_the_rest(
-    solver: Solver, drafts: list[Draft], limits: Limits, only_exact: bool, large: bool
+    solver: Solver,
+    drafts: list[Draft],
+    limits: Limits,
+    only_exact: bool,
+    slacks: Mapping[Part, float],
+    nearly: bool,
 ) -> None:
     """Among 10⁸ sums a few come so near zero that no float64 bound resolves their last place,
     and Arb would take seconds over each. Their proved bounds stand, if those are negligible."""
     if only_exact or solver.program.is_elementwise:
         _refine(solver, drafts, limits, only_exact)
         return
-    parts = [(draft, number, x) for draft in drafts for number, x in enumerate(draft.parts)]
-    slacks = [_negligible(draft, number, x.value) if large else 0.0 for draft, number, x in parts]
-    nearly = all(x.within(slack).all() for (*_, x), slack in zip(parts, slacks, strict=True))
+    earlier = []
+    for x, slack in slacks.items():
+        if len(places := x.open[x.within(slack)]):
+            value, radius = x.value[places], x.radius[places]
+            # To measure an error, it is enough to know the size of the value as well.
+            sized = (radius < value.abs() * SHARE_OF_ULP).cpu() & bool(x.measured)
+            x.fall_back(places[sized], value[sized], radius[sized])
+            earlier.append((x, places, value, radius))
     allowed = replace(limits, effort=limits.effort * _SHARE_FOR_NEAR_ZEROS) if nearly else limits
-    earlier = [
-        (x.open, x.value[x.open], x.radius[x.open], x.within(slack))
-        for (*_, x), slack in zip(parts, slacks, strict=True)
-    ]
     out_of_effort = _refine(solver, drafts, allowed, only_exact)
-    for (*_, x), (places, value, radius, good) in zip(parts, earlier, strict=True):
-        x.fall_back(places[good], value[good], radius[good])
+    for x, *balls in earlier:
+        x.fall_back(*balls)
     if out_of_effort and any(draft.is_open for draft in drafts):
         _estimate(solver, drafts, limits)
 
@@ -113,11 +126,13 @@ def _note(draft: Draft, outcome: Outcome) -> None:
         draft.estimated = "one of its operators has no error bound in Arb"
 
 
-def _bound(solver: Solver, drafts: list[Draft], only_exact: bool, left: Tensor | None) -> None:
+def _bound(
+    solver: Solver, drafts: list[Draft], only_exact: bool, left: Tensor | None, coarse: bool
+) -> None:
     """The first pass, which keeps no graph. It covers the places `left`, or else all."""
     widths = [format_of(draft.ref.dtype).bits for draft in drafts if not draft.ref.is_discrete]
     device = solver.device
-    intervals = Intervals(device, tight=max(widths, default=0) > 16)
+    intervals = Intervals(device, tight=max(widths, default=0) > 16 and not coarse)
     chunks: list[tuple[Tensor | slice | None, int]] = [(None, 0)]
     if solver.program.is_elementwise:
         count, size = drafts[0].shape.numel() if left is None else len(left), _CHUNK[device.type]
@@ -185,12 +200,15 @@ def _past_precision(limits: Limits) -> str:
     )
 
 
-def _negligible(draft: Draft, number: int, values: Tensor) -> float:
-    """A radius that is small beside the roundings of an output's typical element."""
-    fmt = draft.parts[number].format
-    if fmt is None or fmt.bits == 64 or not len(draft.parts[number].open):
-        return 0.0
-    return SHARE_OF_ULP * float(ulp(values.nan_to_num(0, 0, 0).abs().mean(), fmt))
+def _slacks(drafts: list[Draft]) -> dict[Part, float]:
+    """For each part, a radius that is small beside the roundings of its typical element."""
+
+    def slack(x: Part) -> float:
+        if x.format is None or x.format.bits == 64 or not len(x.open):
+            return 0.0
+        return SHARE_OF_ULP * float(ulp(x.value.nan_to_num(0, 0, 0).abs().mean(), x.format))
+
+    return {x: slack(x) for draft in drafts for x in draft.parts}
 
 
 def _estimate(solver: Solver, drafts: list[Draft], limits: Limits) -> None:

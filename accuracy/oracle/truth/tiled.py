@@ -13,6 +13,7 @@ from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
 from accuracy.oracle.limits import using
 from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.room import require_room
+from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import index_of
 from accuracy.oracle.settings import plain_settings
@@ -49,6 +50,10 @@ class Truth:
         self.tiling, self.measured, self.escalate = tiling, measured, escalate
         self.solver = Solver(program, casts, use_mpmath, device=tiling.device)
         self.deep = not (use_mpmath or escalate) and is_too_deep(program, tiling.limits)
+        rules = (find_rule(step.op) for step in program.steps)
+        #: A lone product's cheapest bound nearly always resolves the errors that are measured.
+        self.coarse = bool(measured) and sum(bool(x and x.product) for x in rules) == 1
+        self.coarse &= not (tiling.kept or use_mpmath or escalate)
         self._whole = given
         self._kept: dict[type, tuple[Math, dict[Ref, Outcome]]] = {}
         #: For each tile that has been settled, its results without their tensors.
@@ -77,7 +82,14 @@ class Truth:
             plain_settings(),
             using(replace(limits, effort=limits.effort * max(share, _LEAST_SHARE))),
         ):
-            found = by_rules(solver, measured, deep=self.deep, escalate=self.escalate, part=True)
+            found = by_rules(
+                solver,
+                measured,
+                deep=self.deep,
+                escalate=self.escalate,
+                part=True,
+                coarse=self.coarse,
+            )
         self._seen[tile] = [(x.status, x.reason, x.tied) for x in found]
         return found
 
