@@ -148,7 +148,9 @@ class Steps:
         narrower = rule and rule.product and self.widths.half(ref)
         if not result.is_discrete and self.widths.of(ref).bits > self.widths.of(result).bits:
             narrower = self.widths.of(result)
-        if narrower:
+        # Where the cast to float8 is the mathematics, nothing is rounded to float8 before it.
+        kept = self.math.casts == "keep" and step.name == "aten._to_copy"
+        if narrower and not (kept and narrower.bits <= 8):
             x = self._each_part(x, lambda part: stored(part, narrower))
         # A tile may be too thin to show that an operand is repeated.
         count = ref.whole_shape.numel()

@@ -126,7 +126,10 @@ def _emulations(case: Case) -> Iterator[Candidate]:
             if emulated is not None:
                 yield f"the result with inputs and output {to}", change(emulated)
     for fmt in formats if case.subject else ():
-        yield from _in_one_place(case, fmt)
+        for text, values in _in_one_place(case, fmt):
+            # float8 also wipes out small values, and so resembles any fault that ignores them.
+            loose = fmt.bits <= 8 and values is not None and not case.sample.fit(values).complete
+            yield text, None if loose else values
 
 
 def _in_one_place(case: Case, fmt: Format) -> Iterator[Candidate]:

@@ -213,6 +213,8 @@ def _emulations(case: Case) -> Iterator[Candidate]:
                 )
                 for recount in recounts if group is places else (False,):
                     yield text, case.emulate(_Dropping(length, count, recount, group))
+        if set(places) <= set(census.products):  # zeros add nothing to these
+            continue
         widths = [width for width in _WIDTHS if 8 <= width < 2 * length and length % width]
         for count, width in {-length % width: width for width in reversed(widths)}.items():
             text = (

@@ -179,3 +179,14 @@ def test_attention_with_relative_positions_stays_inside_torch(dtype):
         return F.scaled_dot_product_attention(q, k, v, table(offsets).permute(2, 0, 1)[None])
 
     assert_accurate(fn, *torch.randn(3, 1, 2, 12, 8).to(dtype))
+
+
+def test_a_float8_quantizer_is_held_to_its_own_codes():
+    def quantized(x, largest=448, divide=torch.div):
+        scale = x.abs().amax(1, keepdim=True) / largest
+        return divide(x, scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+    x = torch.randn(32, 128)
+    outputs = {"inverts": quantized(x, divide=lambda a, b: a * (1 / b)), "240": quantized(x, 240)}
+    result = compare(quantized, x, backends=outputs, casts="keep")
+    assert (result["inverts"].ok, result["240"].verdict) == (True, "inaccurate")

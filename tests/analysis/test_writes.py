@@ -143,3 +143,19 @@ def test_a_script_shows_the_missing_write():
     script = accuracy.shrink(lambda x, r: r.add_(x) * 1, X, R, backend=forgetful).script
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "the fault is still there" in ran.stderr
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.RMSprop, torch.optim.Adadelta])
+def test_an_optimizer_over_lists_of_tensors_is_judged_by_its_writes(kind):
+    def step(weights, gradients, foreach=True, lr=0.1):
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient.clone()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=foreach)
+        kind(weights, lr=lr, foreach=foreach).step()
+
+    inputs = [X.clone(), X[0].clone()], [R, R[1]]
+    assert verdict(step, *inputs, backend=lambda *x: step(*x, False)) in (
+        "accurate",
+        "within_budget",
+    )
+    assert verdict(step, *inputs, backend=lambda *x: step(*x, False, 0.11)) == "wrong"

@@ -200,3 +200,20 @@ def test_a_truncating_cast_shows_through_rounded_probabilities(causes):
     assert list(causes(attention, kernel, *heads(1, 2, 64, 64, dtype=torch.bfloat16))) == [
         "biased_rounding"
     ]
+
+
+def test_an_epsilon_outside_the_root_is_no_float8_leak(causes):
+    def fn(x):
+        return (x.float() * (x.float().square().mean(-1, keepdim=True) + 1e-5).rsqrt()).half()
+
+    def kernel(x):
+        return (x / (x.float().square().mean(-1, keepdim=True).sqrt() + 1e-5)).half()
+
+    assert set(causes(fn, kernel, (0.003 * normal(16, 128)).half())) <= {"logic"}
+
+
+def test_a_scale_from_the_padded_head_size_is_no_tail(causes):
+    def kernel(*qkv):
+        return F.scaled_dot_product_attention(*qkv, scale=64**-0.5)
+
+    assert set(causes(F.scaled_dot_product_attention, kernel, *heads(2, 32, 48))) <= {"logic"}

@@ -4,6 +4,7 @@ import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import dlpack
@@ -17,6 +18,14 @@ LOST, KEPT = torch.tensor([1.0, 1e-10]), torch.tensor([1.0, 0.5])
 def pair(x):
     """Its second element is truly the larger."""
     return torch.stack([x[0] + 0, x[0] + x[1]])
+
+
+def is_positive(x):
+    try:
+        torch.linalg.cholesky(x.view(1, 1))
+    except RuntimeError:
+        return False
+    return True
 
 
 BRANCHES = {
@@ -35,6 +44,8 @@ BRANCHES = {
     "a function of a float": lambda x: x * 2 if math.log(float(x.sum())) > 0 else x * 3,
     "two floats": lambda x: x * 2 if pair(x)[1].item() > pair(x)[0].item() else x * 3,
     "an array of floats": lambda x: x * 2 if pair(x).numpy()[1] > 1 else x * 3,
+    "shared floats": lambda x: x * 2 if np.from_dlpack(pair(x))[1] > 1 else x * 3,
+    "an exception": lambda x: x * 2 if is_positive(x[0] + x[1] - x[0]) else x * 1,
     "a count": lambda x: x * (len(x[pair(x) > 1]) + 1),
     "a count of places": lambda x: x * (len((pair(x) > 1).nonzero()) + 1),
     "a count of values": lambda x: x * len(pair(x).unique()),

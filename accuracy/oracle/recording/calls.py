@@ -76,6 +76,8 @@ class Calls(TorchFunctionMode):
         if name in _SHARES_OUT or name in _COPIES_OUT:
             trace.look()
         answer = trace.see(args[0]) if name in _READS_ALL else None
+        if name == "__dlpack__":
+            trace.see(args[0], "unseen")
         if name in ("__getitem__", "__setitem__"):
             self._see_listed(args[1])
         if name in _SHARES_OUT:

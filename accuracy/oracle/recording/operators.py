@@ -13,7 +13,7 @@ from torch import Tensor
 from accuracy import internals
 from accuracy.internals import OpOverload
 from accuracy.oracle.program import Ref, collect, flatten_results
-from accuracy.oracle.recording import functional, shortcuts, sizes
+from accuracy.oracle.recording import foreach, functional, shortcuts, sizes
 from accuracy.oracle.recording.calls import MOST_NUMBERS, is_inexact
 from accuracy.oracle.recording.trace import ADVICE, RANDOM, Trace
 from accuracy.oracle.recording.views import View
@@ -55,12 +55,21 @@ class Operators(internals.TorchDispatchMode):
                         return definitions.run(op, args, kwargs)
             if op in _QUESTIONS:
                 return self._ask(op, args, kwargs)
+            if each := foreach.one_by_one(op):
+                with self:
+                    return each(*args, **kwargs)
             if find_rule(op) is None and (op.namespace == "prims" or internals.is_composite(op)):
                 with self:
                     result = getattr(op, "impl_aten", op.decompose)(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
-            return self._record(op, args, kwargs)
+            try:
+                return self._record(op, args, kwargs)
+            except (IndexError, RuntimeError):  # fn may catch it, and so branch on its integers
+                for x in collect((args, kwargs), Tensor):
+                    if not is_inexact(x) and internals.has_plain_memory(x):
+                        self.trace.see(x, "unseen")
+                raise
 
     def _ask(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
         self.trace.look()

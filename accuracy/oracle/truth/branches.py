@@ -65,6 +65,8 @@ def _unaffected(looks: Looks, truths: Mapping[int, Precise]) -> tuple[set[Ref], 
                 return set(), _no_value(look, true)
         elif not look.ref.is_discrete:
             if (pair := _ends(true, look.value)) is not None:
+                if look.kind == "unseen":
+                    return set(), _flipped(look)
                 ends[index] = pair
         elif not true.accepts(look.value).all():
             if look.kind == "count":
