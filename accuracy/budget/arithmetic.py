@@ -159,7 +159,7 @@ class Budgets(Arithmetic[Noisy]):
     def matmul(self, a: Noisy, b: Noisy) -> Noisy:
         self.setting.longest_sum = max(self.setting.longest_sum, a.value.shape[-1])
         self.setting.multiplied = self.setting.subtracts = True
-        return sums.product(a, b, self.setting.working)
+        return sums.product(a, b, self.setting.working, self.setting.terms)
 
     def compare(self, relation: Relation, a: Noisy, b: Noisy) -> Decision:
         if relation == "ordered":

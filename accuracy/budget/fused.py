@@ -139,7 +139,9 @@ def normalised_rows(
     relative += Error.systematic(torch.full_like(scale, math.hypot(ELEMENTARY, 1) * unit))
     shift = off = torch.zeros_like(scale)
     if mean:  # (x − mean)·s is often computed as x·s − mean·s, and a running variance errs alike
-        off = (mean.value * scale).abs() * (2 * unit)
+        offset = (mean.value * scale).abs()
+        # The mean may be kept in the half format, as far as that is harmless beside the spread.
+        off = torch.hypot(offset * (2 * unit), offset.clamp(max=4 * HARMLESS) * half)
         shift = mean.deviation * scale
         relative += Error(off.hypot(shift.square() / 2))
     result = centred * scale

@@ -34,6 +34,8 @@ class Setting:
     scalars: frozenset[float] = frozenset()
     #: Whether a divisor that serves many elements may be inverted, and kept in `storage`.
     inverts: bool = False
+    #: A half format to which each term of a product may as well be rounded.
+    terms: Format | None = None
     #: In a tile: the whole count of a tensor with an operand's shape, and else how many times
     #: larger the whole step is.
     counts: Mapping[torch.Size, int] = field(default_factory=dict)

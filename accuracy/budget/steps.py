@@ -104,6 +104,7 @@ class Steps:
             "stores_totals": step.name == "aten.convolution" and step.args[6],
             "inverts": step.name in ("aten.div", "aten.true_divide"),
             "scalars": frozenset(abs(part) for x in scalars for part in (x.real, x.imag)),
+            "terms": self.widths.of_terms(step),
             "full_size": max((ref.whole_shape.numel() for ref in step.operands), default=0),
             "counts": {shape: count for count, shape in counts}
             | {x.shape: x.shape.numel() for x in refs if not x.within},

@@ -132,8 +132,8 @@ def averaged(x: Noisy, setting: Setting) -> Noisy:
     )
 
 
-def product(a: Noisy, b: Noisy, fmt: Format) -> Noisy:
-    """A matrix product."""
+def product(a: Noisy, b: Noisy, fmt: Format, terms: Format | None = None) -> Noisy:
+    """A matrix product in `fmt`, of terms that may have been rounded to a narrower format."""
     left, right = (x if x.sum().isfinite() else finite(x) for x in (a.value, b.value))
     count, wide = left.shape[-1], fmt.bits == 64
     total, typical = _with_partial_sums(left, right)
@@ -143,6 +143,8 @@ def product(a: Noisy, b: Noisy, fmt: Format) -> Noisy:
     size, total = left_squares @ right_squares, finite(value)
     partial = torch.hypot(total * math.sqrt(2), size).div_(math.sqrt(6)).maximum(typical)
     error = Error(torch.hypot(partial * math.sqrt(count), size).mul_(fmt.epsilon * UNIFORM))
+    if terms:
+        error += Error(size * (terms.epsilon * UNIFORM))
     if not wide and all(x.grid and x.grid.bits <= 16 for x in (a, b)):  # it covers any drift too
         error += Error.systematic((partial * (count * fmt.epsilon * TRUNCATION)).copysign_(total))
     else:

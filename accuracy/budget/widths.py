@@ -44,6 +44,7 @@ class Widths:
         floats = [ref for ref in whole.outputs if not ref.is_discrete]
         self.returned = max((_bits(ref.dtype) for ref in floats), default=0)
         self.upcasts = self.returned < 64 and any(map(_is_upcast, whole.steps))
+        self.pulls = _pulls(whole)
         self.origins = {
             ref: _Origin(fmt, fmt.bits == 64 and ref in program.inputs, True, fmt)
             for ref in program.leaves
@@ -88,6 +89,24 @@ class Widths:
         read = (self.origins.get(ref) for ref in step.operands if not ref.is_discrete)
         untouched = all(x is None or x.untouched or not x.narrowest for x in read)
         return half if (rule and rule.streams) or (untouched and self.returned == 16) else _SINGLE
+
+    def of_terms(self, step: Step) -> Format | None:
+        """The gradient of a softmax takes the mean of a product under its weights. A fused
+        kernel gets that from its own rounded result, which is as if each term were rounded."""
+        if step.outputs[0].whole not in self.pulls:
+            return None
+        fmt = self.half(step.outputs[0]) or self.of(step.outputs[0])
+        return fmt if fmt.bits == 16 else None
+
+
+def _pulls(program: Program) -> set[Ref]:
+    """The upstream gradients of softmaxes, and what they are copies of."""
+    found: set[Ref] = set()
+    for step in reversed(program.steps):
+        copies = step.moves or step.name == "aten._to_copy"
+        if step.name == "aten._softmax_backward_data" or (copies and step.outputs[0] in found):
+            found.update(step.operands[:1])
+    return found
 
 
 def _held(step: Step, ref: Ref, read: list[_Origin]) -> Format | None:

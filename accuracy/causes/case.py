@@ -109,7 +109,7 @@ class Case:
 
     def name_of(self, ref: Ref) -> str:
         assert self.subject is not None
-        inputs, ref = self.subject.whole.inputs, ref.source[0] if ref.source else ref
+        inputs, ref = self.subject.whole.inputs, ref.whole
         if ref in inputs:
             return f"input {inputs.index(ref)}" if len(inputs) > 1 else "the input"
         return f"the parameter of shape {tuple(ref.shape)}"

@@ -74,11 +74,7 @@ class Subject:
     def altered(self, place: int, change: Change) -> tuple[Tensor, dict[Ref, Tensor]]:
         """A float argument, changed as far as the program reads it, and the leaves from it."""
         x, own = self.tensors[place], self.whole.inputs[list(self.tensors).index(place)]
-        parts = {
-            ref: ref.source[1] if ref.source else ()
-            for ref in self.program.inputs
-            if own is (ref.source[0] if ref.source else ref)
-        }
+        parts = {ref: ref.index for ref in self.program.inputs if ref.whole is own}
         changed = with_values(x, x)
         for index in parts.values():
             changed.detach()[index] = change(x.detach()[index].double())

@@ -30,10 +30,10 @@ class Ref:
     dtype: torch.dtype
     device: torch.device
     strides: tuple[int, ...]
-    #: If it is a part of a larger tensor, the shape of that.
-    within: torch.Size | None = None
-    #: If it is a part of a leaf: that leaf, and the index that gives the part.
-    source: tuple[Ref, tuple[slice, ...]] | None = None
+    #: If it is a part of a larger tensor, that one.
+    within: Ref | None = None
+    #: If that is a leaf, the index that gives the part.
+    index: tuple[slice, ...] = ()
 
     @classmethod
     def like(cls, tensor: Tensor) -> Ref:
@@ -41,12 +41,15 @@ class Ref:
         return cls(tensor.shape, tensor.dtype, tensor.device, strides)
 
     @property
-    def whole_shape(self) -> torch.Size:
-        return self.shape if self.within is None else self.within
+    def whole(self) -> Ref:
+        return self.within or self
 
-    def part(self, shape: torch.Size, index: tuple[slice, ...] | None = None) -> Ref:
-        source = None if index is None else (self, index)
-        return Ref(shape, self.dtype, self.device, self.strides, self.whole_shape, source)
+    @property
+    def whole_shape(self) -> torch.Size:
+        return self.whole.shape
+
+    def part(self, shape: torch.Size, index: tuple[slice, ...] = ()) -> Ref:
+        return Ref(shape, self.dtype, self.device, self.strides, self.whole, index)
 
     @property
     def is_discrete(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import inf
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from accuracy.oracle.limits import current_limits
-from accuracy.oracle.program import Step
+from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import Arguments, arguments_of, labelled
 from accuracy.oracle.rules.reductions import logsumexp, safe_softmax
@@ -98,9 +98,15 @@ def _named(math: Math, args: Any, kwargs: Any) -> Arguments:
     return {**names, **dict(zip(names, args, strict=False)), **kwargs}
 
 
-def _scores_held(step: Step) -> int:
-    arguments = arguments_of(step)
-    return arguments["query"].shape[:-1].numel() * arguments["key"].shape[-2]
+def _scores_held(step: Step, shapes: Mapping[Ref, torch.Size]) -> int:
+    query, key = (shapes[arguments_of(step)[name]] for name in ("query", "key"))
+    return query[:-1].numel() * key[-2]
+
+
+def _keys_held(step: Step, shapes: Mapping[Ref, torch.Size]) -> int:
+    """Each query head has its own copy."""
+    query, key = (shapes[arguments_of(step)[name]] for name in ("query", "key"))
+    return query[:-2].numel() * key[-2:].numel()
 
 
 def _forward_axes(step: Step, arguments: Arguments) -> str:
@@ -115,7 +121,7 @@ def _backward_axes(step: Step, arguments: Arguments) -> str:
     return f"{', '.join(f'{name}: ... _ _' for name in names)} -> {', '.join(['... _ _'] * 4)}"
 
 
-_TRAITS: dict[str, Any] = {"product": True, "holds": _scores_held, "streams": True}
+_TRAITS: dict[str, Any] = {"product": True, "holds": _scores_held, "streams": _keys_held}
 _FLASH = aten._scaled_dot_product_flash_attention.default
 _FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_backward.default
 

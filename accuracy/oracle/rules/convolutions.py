@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from accuracy.oracle.program import Step
+import torch
+
+from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.axes import Arguments, arguments_of, labelled
+from accuracy.oracle.rules.axes import Arguments, Box, Piece, arguments_of, labelled
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.values import Value
 from accuracy.oracle.rules.windows import Windows, each, sliding
@@ -86,18 +90,37 @@ def _axes(step: Step, arguments: Arguments) -> str:
     return f"{read} -> {x}, {weight}, {o}" if "grad_output" in arguments else f"{read} -> {y}"
 
 
-def _patches_held(step: Step) -> int:
+def _by_lines(step: Step, place: int, box: Box) -> Piece:
+    """A convolution can also be cut along its first spatial dimension, with a margin."""
+    piece, arguments = labelled(_axes)(step, place, box), arguments_of(step)
+    (read, *parameters), made, lines = piece.operands, piece.outputs[0], box[2]
+    if arguments["transposed"] or not (read and made) or lines == made[2]:
+        return piece
+    stride, padding, dilation = (arguments[name][0] for name in ("stride", "padding", "dilation"))
+    first = lines.start * stride - padding
+    stop = first + (len(lines) - 1) * stride + (arguments["weight"].shape[2] - 1) * dilation + 1
+    if not (taken := range(max(first, 0), min(stop, len(read[2])))):
+        return piece
+    margins = [taken.start - first, *each(arguments["padding"], len(box) - 2)[1:]]
+    return Piece(
+        ((*read[:2], taken, *read[3:]), *parameters),
+        ((*made[:2], lines, *made[3:]),),
+        lambda *args: (step.op, (*args[:4], margins, *args[5:])),
+    )
+
+
+def _patches_held(step: Step, shapes: Mapping[Ref, torch.Size]) -> int:
     arguments = arguments_of(step)
     result = arguments.get("grad_output") or step.outputs[0]
-    coarse = (arguments["input"] if arguments["transposed"] else result).shape
-    each_window = arguments["weight"].shape[1:].numel() * arguments["groups"]
+    coarse = shapes[arguments["input"] if arguments["transposed"] else result]
+    each_window = shapes[arguments["weight"]][1:].numel() * arguments["groups"]
     return coarse[0] * coarse[2:].numel() * each_window
 
 
-_TRAITS: dict[str, Any] = {"product": True, "axes": labelled(_axes), "holds": _patches_held}
+_product = functools.partial(rule, product=True, holds=_patches_held)
 
 
-@rule(aten.convolution, aten._convolution, **_TRAITS)
+@_product(aten.convolution, aten._convolution, axes=_by_lines)
 def convolution(math: Math, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     *geometry, transposed, _, groups = settings[:6]
     shape = math.step.outputs[0].shape
@@ -108,7 +131,7 @@ def convolution(math: Math, x: Value, weight: Value, bias: Value | None, *settin
     return result if bias is None else math.stored(result) + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
-@rule(aten.convolution_backward, **_TRAITS)
+@_product(aten.convolution_backward, axes=labelled(_axes))
 def convolution_backward(
     math: Math, gradient: Value, x: Value, weight: Value, bias_shape: Any, *settings: Any
 ) -> list[Any]:

@@ -120,13 +120,9 @@ def _by_batch(step: Step, place: int, box: Box) -> Piece:
 @rule(aten.native_group_norm, axes=_by_batch)
 def group_norm(math: Math, x: Value, weight: Value | None, bias: Value | None, *sizes: Any) -> Any:
     batch, channels, area, groups, eps = sizes
-    mean, centred, variance = _moments(
-        math, x.reshape(batch, groups, channels // groups * area), [-1]
-    )
-    scale = 1 / math.sqrt(variance + eps)
-    result = _affine(
-        math, (math.stored(centred) * scale).reshape(batch, channels, area), weight, bias, 1
-    )
+    rows = x.reshape(batch, groups, channels // groups * area)
+    result, mean, scale = normalised_rows(math, rows, None, None, math.lift(eps), True)
+    result = _affine(math, result.reshape(batch, channels, area), weight, bias, 1)
     return _like_outputs(math, result.reshape(*x.shape), mean, scale)
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import inf, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accuracy.oracle.program import Step
+from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import Arguments, arguments_of, labelled
 from accuracy.oracle.rules.moves import adjoint, take_from
@@ -30,9 +30,9 @@ def _by_plane(step: Step, arguments: Arguments) -> str:
     return f"{read} -> {plane}, {plane}"
 
 
-def _windows_held(step: Step) -> int:
+def _windows_held(step: Step, shapes: Mapping[Ref, torch.Size]) -> int:
     kernel = each(arguments_of(step).get("kernel_size", [1]), 3 if "3d" in step.name else 2)
-    return min(ref.shape.numel() for ref in (*step.operands, *step.outputs)) * prod(kernel)
+    return min(shape.numel() for shape in shapes.values()) * prod(kernel)
 
 
 pooling = functools.partial(rule, axes=labelled(_by_plane), holds=_windows_held)

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 from accuracy import internals
-from accuracy.oracle.program import Step, collect, substitute
+from accuracy.oracle.program import Ref, Step, collect, substitute
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.values import Complex, Discrete, Real, Value
 
@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
+
+#: From a step, and the shapes of its refs in one part of it, to a number of elements.
+Holding = Callable[[Step, Mapping[Ref, torch.Size]], int]
 
 # Arguments that never change a true value. A rule that wants one names it.
 _IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "out_dtype"}
@@ -73,9 +76,9 @@ class Rule:
     #: For a step that sums up its rows at the end: steps that give its outputs, and can be cut.
     split: Callable[[Step], Sequence[Step]] | None = None
     #: The elements of its largest inner tensor, if that may outgrow its operands and results.
-    holds: Callable[[Step], int] | None = None
-    #: It goes through that tensor block by block, wherever no graph is kept for Arb.
-    streams: bool = False
+    holds: Holding | None = None
+    #: The same, if it goes through that tensor block by block where no graph is kept for Arb.
+    streams: Holding | None = None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:

@@ -32,10 +32,14 @@ def halves(box: Box, parts: int = 2) -> Iterator[tuple[Box, Box]]:
             yield first, second
 
 
-def _held(step: Step, *, streamed: bool) -> int:
+def _held(step: Step, piece: Piece, *, streamed: bool) -> int:
     """The elements of the largest tensor that a rule holds beside its operands and results."""
     rule = find_rule(step.op)
-    return rule.holds(step) if rule and rule.holds and not (streamed and rule.streams) else 0
+    if not (rule and rule.holds):
+        return 0
+    boxes = zip((*step.operands, *step.outputs), (*piece.operands, *piece.outputs), strict=True)
+    shapes = {ref: shape_of(box) for ref, box in boxes if box is not None}
+    return ((streamed and rule.streams) or rule.holds)(step, shapes)
 
 
 def largest_tensor(program: Program, *, streamed: bool = True) -> int:
@@ -43,7 +47,7 @@ def largest_tensor(program: Program, *, streamed: bool = True) -> int:
         *program.outputs,
         *(x for step in program.steps for x in (*step.operands, *step.outputs)),
     )
-    held = (_held(step, streamed=streamed) for step in program.steps)
+    held = (_held(step, uncut(step), streamed=streamed) for step in program.steps)
     return max(0, *(ref.shape.numel() for ref in refs), *held)
 
 
@@ -65,13 +69,12 @@ class Walk:
 
     def add(self, step: Step, piece: Piece, streamed: bool) -> None:
         self.pieces.append((step, piece))
-        made = zip(piece.outputs, step.outputs, strict=True)
-        size, of = max((count(box), ref.shape.numel()) for box, ref in made if box is not None)
+        size = max(count(box) for box in piece.outputs if box is not None)
         if step.moves:
             self.read = max(self.read, size)
             return
         rule = find_rule(step.op)
-        size = max(size, _held(step, streamed=streamed) * size // max(of, 1))
+        size = max(size, _held(step, piece, streamed=streamed))
         if not (rule and rule.product):  # a product only reads its factors
             size = max(size, 0, *(count(box) for box in piece.operands if box is not None))
         self.work += size
