@@ -88,7 +88,11 @@ class Widths:
             return self.of(floats[0])
         read = (self.origins.get(ref) for ref in step.operands if not ref.is_discrete)
         untouched = all(x is None or x.untouched or not x.narrowest for x in read)
-        return half if (rule and rule.streams) or (untouched and self.returned == 16) else _SINGLE
+        return (
+            half
+            if (rule and (rule.streams or rule.resumes)) or (untouched and self.returned == 16)
+            else _SINGLE
+        )
 
     def of_terms(self, step: Step) -> Format | None:
         """The gradient of a softmax takes the mean of a product under its weights. A fused

@@ -158,6 +158,11 @@ def test_a_transposed_convolution_may_not_sum_its_channels_in_half_precision():
     assert_rejected(F.conv_transpose1d, x, weight, backend=by_channel)
 
 
+def test_the_gradient_of_a_half_lstm_may_read_its_rounded_gates():
+    layer, (x, upstream) = nn.LSTM(16, 16).bfloat16(), torch.randn(2, 10, 2, 16).bfloat16()
+    assert_accurate(lambda x: torch.autograd.grad(layer(x)[0], layer.weight_hh_l0, upstream), x)
+
+
 # Reasons
 
 

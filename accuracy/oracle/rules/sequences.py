@@ -50,7 +50,7 @@ def lstm_layer(math: Math, x: Value, *arguments: Any) -> list[Any]:
     return [math.stack(outputs), *moments[-1].after, 0]
 
 
-@rule(aten.mkldnn_rnn_layer_backward)
+@rule(aten.mkldnn_rnn_layer_backward, resumes=True)
 def lstm_layer_backward(math: Math, x: Value, *arguments: Any) -> list[Any]:
     input_weight, state_weight = arguments[:2]
     moments = _unrolled(math, x, arguments[:6], reverse=arguments[12], has_biases=arguments[16])

@@ -71,6 +71,8 @@ class Rule:
     adds: bool = False
     #: A sound kernel rounds nothing but its result, however much the formula cancels.
     rounds_once: bool = False
+    #: It reads tensors that a forward step kept in its operands' dtype, whatever its own is.
+    resumes: bool = False
     #: How a step can be cut; see `axes.py`. A pointwise rule needs none, and others stay whole.
     axes: Axes | None = None
     #: For a step that sums up its rows at the end: steps that give its outputs, and can be cut.
