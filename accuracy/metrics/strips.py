@@ -24,7 +24,7 @@ _EXPONENT, _SIGN = 0x7FF << 52, -(2**63)
 _LEFT_OUT, _MISMATCH = -1.0, -2.0
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any]) -> Any:
     try:
         return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
     except RuntimeError:  # no folder is writable
@@ -50,12 +50,12 @@ def _extreme(relation: str) -> Any:
 
 
 _larger, _smaller = _extreme(">"), _extreme("<")
-_plus = _reduction(lambda builder, a, b: builder.fadd(a, b, flags=("reassoc", "contract")))
-# A product that may be fused with the `_plus` that takes it.
+plus = _reduction(lambda builder, a, b: builder.fadd(a, b, flags=("reassoc", "contract")))
+# A product that may be fused with the `plus` that takes it.
 _times = _reduction(lambda builder, a, b: builder.fmul(a, b, flags=("contract",)))
 
 
-@_compiled
+@compiled
 def tally_strips(
     actual: Any,
     value: Any,
@@ -93,7 +93,7 @@ def tally_strips(
                 doubtful[begin:end] = True
 
 
-@_compiled
+@compiled
 def _is_constant(values: Any) -> bool:
     bits = np.float64(values[0]).view(np.int64)
     if np.float64(values[-1]).view(np.int64) != bits:
@@ -104,7 +104,7 @@ def _is_constant(values: Any) -> bool:
     return changes == 0
 
 
-@_compiled
+@compiled
 def _score_ordinary(
     actual: Any,
     value: Any,
@@ -143,10 +143,10 @@ def _score_ordinary(
             on_grid = _smaller(on_grid, fraction + (0.0 if ulps > SETTLED_ULP else 1.0))
         correct += bias == 0
         outward = np.int64(bias.view(np.int64) ^ (bits & _SIGN)).view(np.float64)
-        bias_sum, outward_sum = _plus(bias_sum, bias), _plus(outward_sum, outward)
-        distance_sum, ulp_sum = _plus(distance_sum, noise), _plus(ulp_sum, ulps)
-        noise_sum = _plus(noise_sum, _times(noise, noise))
-        signal_sum = _plus(signal_sum, _times(v, v))
+        bias_sum, outward_sum = plus(bias_sum, bias), plus(outward_sum, outward)
+        distance_sum, ulp_sum = plus(distance_sum, noise), plus(ulp_sum, ulps)
+        noise_sum = plus(noise_sum, _times(noise, noise))
+        signal_sum = plus(signal_sum, _times(v, v))
         loudest, worst = _larger(loudest, noise), _larger(worst, ulps)
         ratio, weakest = _larger(ratio, noise / signal), _smaller(weakest, signal)
     if not distance_sum + signal_sum < math.inf:  # after a NaN, the maxima mean nothing
@@ -176,7 +176,7 @@ def _score_ordinary(
     return worst
 
 
-@_compiled
+@compiled
 def _ratio_at_the_ends(actual: Any, value: Any, start: int, residual: Any, largest: float) -> float:
     """The largest relative error among zeros or huge values; inf if they are not ordinary."""
     ratio, strongest, signs = 0.0, 0.0, np.int64(0)
@@ -191,7 +191,7 @@ def _ratio_at_the_ends(actual: Any, value: Any, start: int, residual: Any, large
     return math.inf if signs < 0 or strongest > largest or 0 < strongest < tally.SMALL else ratio
 
 
-@_compiled
+@compiled
 def _score(
     actual: Any,
     value: Any,
@@ -264,10 +264,10 @@ def _score(
         mismatches += mismatch
         correct += kept & matched
         wrong_zeros += kept & wrong_zero
-        bias_sum = _plus(bias_sum, bias)
-        outward_sum = _plus(outward_sum, 0.0 if v == 0 else -bias if negative else bias)
+        bias_sum = plus(bias_sum, bias)
+        outward_sum = plus(outward_sum, 0.0 if v == 0 else -bias if negative else bias)
         apart = abs(error) if finite else 0.0 if same else abs(difference)
-        distance_sum = _plus(distance_sum, apart if kept else 0.0)
+        distance_sum = plus(distance_sum, apart if kept else 0.0)
         sizes[i] = ulps if scored else _MISMATCH if mismatch else 0.0 if kept else _LEFT_OUT
         noises[i] = abs(error) if scored else 0.0
         signals[i] = size if scored else 0.0
@@ -283,7 +283,7 @@ def _score(
     return mismatches
 
 
-@_compiled
+@compiled
 def _add_magnitudes(row: Any, sizes: Any, noises: Any, signals: Any) -> float:
     """Returns the largest of `sizes`."""
     largest = _LEFT_OUT
@@ -292,8 +292,8 @@ def _add_magnitudes(row: Any, sizes: Any, noises: Any, signals: Any) -> float:
         noise, signal = noises[i], signals[i]
         loudest, strongest = _larger(loudest, noise), _larger(strongest, signal)
         ratio = _larger(ratio, noise / (signal if noise else 1.0))
-        noise_sum, signal_sum = _plus(noise_sum, noise * noise), _plus(signal_sum, signal * signal)
-        largest, ulp_sum = _larger(largest, sizes[i]), _plus(ulp_sum, _larger(sizes[i], 0.0))
+        noise_sum, signal_sum = plus(noise_sum, noise * noise), plus(signal_sum, signal * signal)
+        largest, ulp_sum = _larger(largest, sizes[i]), plus(ulp_sum, _larger(sizes[i], 0.0))
     row[tally.ULP] += ulp_sum
     row[tally.MAX_ABS] = max(row[tally.MAX_ABS], loudest)
     row[tally.MAX_REL] = max(row[tally.MAX_REL], ratio)
@@ -302,7 +302,7 @@ def _add_magnitudes(row: Any, sizes: Any, noises: Any, signals: Any) -> float:
     return largest
 
 
-@_compiled
+@compiled
 def _add_squares(sums: Any, values: Any, largest: float, total: float) -> None:
     """One scale serves a strip: what underflows beside its largest square is negligible."""
     if largest == 0 or tally.SMALL <= largest <= tally.LARGE:
@@ -310,11 +310,11 @@ def _add_squares(sums: Any, values: Any, largest: float, total: float) -> None:
         return
     column, scale, total = (0, tally.UP, 0.0) if largest < tally.SMALL else (2, tally.DOWN, 0.0)
     for i in range(len(values)):
-        total = _plus(total, (values[i] * scale) ** 2)
+        total = plus(total, (values[i] * scale) ** 2)
     sums[column] += total
 
 
-@_compiled
+@compiled
 def _add_sizes(row: Any, sizes: Any, largest: float, mismatches: int, start: int) -> None:
     for k in range(len(tally.EDGES)):
         above, edge = mismatches, tally.EDGES[k]
@@ -331,7 +331,7 @@ def _add_sizes(row: Any, sizes: Any, largest: float, mismatches: int, start: int
         row[tally.MAX_ULP], row[tally.WORST] = largest, row[tally.WORST_FINITE]
 
 
-@_compiled
+@compiled
 def _first(values: Any, one: float, other: float) -> int:
     """The first place of either number, one of which is there."""
     for start in range(0, len(values), _GLANCE):

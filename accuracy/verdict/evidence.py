@@ -27,6 +27,9 @@ _WORKING_BIAS_LIMIT = 0.5
 #: ...or this many deviations, if that is more. Among 10⁸ elements chance hides nothing, not even
 #: the slight lean that sound kernels have, such as that of tensor cores under a float32 product.
 _LEAN, _WORKING_LEAN = 0.1, 0.5
+#: Elements whose budget is a few ULP say most about an error that grows with the value. So one
+#: bias test weights each by its ULP over its deviation, up to that of a single rounding.
+WIDEST_GAP = 2 * math.sqrt(3)
 #: Chance is allowed this many standard errors.
 CHANCE = 5.0
 #: Equal values, and a last rounding that is not to nearest, are sought among this many elements.
@@ -82,7 +85,7 @@ def independent_count(sample: Tensor, count: float) -> float:
     """How many independent errors `count` values amount to, given that equal ones round alike."""
     if len(sample) < 2:
         return 1.0
-    repeats = sample.abs().unique(return_counts=True)[1].double()
+    repeats = np.unique(sample.abs().numpy(), return_counts=True, equal_nan=False)[1].astype(float)
     chance = float((repeats * (repeats - 1)).sum()) / (len(sample) * (len(sample) - 1))
     return count / (1 + (count - 1) * chance)
 
@@ -97,7 +100,12 @@ class Evidence:
         self._sums = torch.zeros(18, dtype=torch.float64)
         self._samples: list[Tensor] = []
 
-    def add(
+    def add(self, sums: Tensor, sample: Tensor) -> None:
+        """`sample` holds the true values and the errors of some of the used components."""
+        self._sums += sums
+        self._samples.append(sample)
+
+    def sums(
         self,
         used: Tensor,
         true: Tensor,
@@ -105,12 +113,8 @@ class Evidence:
         deviation: Tensor,
         common: Tensor,
         drift: Tensor,
-        sample: Tensor,
-    ) -> None:
-        """`used` is 1 or 0, and `scores` are the errors over their deviation, 0 where not used.
-
-        `sample` holds the true values and the errors of some of the used components.
-        """
+    ) -> Tensor:
+        """`used` is 1 or 0, and `scores` are the errors over their deviation, 0 where not used."""
         gaps = ulp(true, self.format).div_(deviation)
         common, drift = (common / deviation).clamp_(max=1), drift / deviation
         used, scores, gaps, common, drift, signs = (
@@ -119,13 +123,11 @@ class Evidence:
         if not (gaps.sum() + common.sum() + drift.sum()).isfinite():
             gaps, common, drift = (x.nan_to_num_(0, 0, 0) for x in (gaps, common, drift))
         sums = [scores @ scores, common.mul_(used) @ common]
-        # Elements whose budget is a few ULP say most about an error that grows with the value.
-        for weights in (used, gaps.clamp(max=2 * math.sqrt(3)).mul_(used)):
+        for weights in (used, gaps.clamp(max=WIDEST_GAP).mul_(used)):
             outward = weights * signs
             sums += [weights.sum(), weights @ weights, weights @ gaps, weights @ common]
             sums += [outward @ scores, outward @ drift, weights @ scores, weights @ drift]
-        self._sums += torch.stack(sums).cpu()
-        self._samples.append(sample)
+        return torch.stack(sums).cpu()
 
     def finding(self) -> Finding | None:
         sums, (true, error) = self._sums.tolist(), torch.cat(self._samples, 1)

@@ -11,25 +11,27 @@ import torch
 from torch import Tensor
 
 from accuracy.budget import Allowance, Budget
-from accuracy.budget.allowance import one_step
-from accuracy.budget.noisy import UNIFORM, finite, real_parts
+from accuracy.budget.noisy import real_parts
 from accuracy.budget.probes import root_mean_square
 from accuracy.errors import AccuracyError
 from accuracy.floats import FORMATS, Format, dtype_name, format_of, round_to_format, ulp
 from accuracy.metrics import Summary, absolute_error, summarize, ulp_error
 from accuracy.metrics.summary import merge
 from accuracy.oracle.program import Ref
-from accuracy.oracle.rules import find_rule
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import excuses
-from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Evidence, Sample, independent_count
-from accuracy.verdict.places import Failures, Rows
+from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Sample, independent_count
+from accuracy.verdict.places import Failures
+from accuracy.verdict.weighing import Weighing
 
 BY_SEVERITY = ("accurate", "within_budget", "undecided", "inaccurate", "wrong")
 _BY_VALUE = ("element", "spread", "bias")
 _KNOWN = {fmt.dtype for fmt in FORMATS} | {torch.complex32, torch.complex64, torch.complex128}
-_LARGEST = torch.finfo(torch.float64).max
+_TOO_VAGUE = (
+    "a true value that is not known finely enough to judge float64 by; use fewer elements, or "
+    "allow more with accuracy.limits(effort=...)"
+)
 _REMEDY = "judge its layers or steps apart, as explain does, or in a wider dtype"
 
 
@@ -80,7 +82,7 @@ class Hearing:
         self._weighed: set[Tile] = set()
         self._special, self._beyond = Failures(ref.shape), Failures(ref.shape)
         self._example = self._unknown_reason = self._gap = ""
-        self._tied = self._unmodelled = self._checked = self._rejects_zeros = False
+        self._tied = self._coarse = self._checked = self._rejects_zeros = False
         self._saturated = self._unknown = self._free = self._differing = 0
 
     @functools.cached_property
@@ -116,6 +118,8 @@ class Hearing:
         left = summary if self.eager is None and not saturated else _summary(tile, actual, truth)
         self._summaries.append((summary, left))
         self._saturated += saturated
+        if self.ref.dtype.to_real() == torch.float64 and truth.status == "bounded":
+            self._coarse |= _is_coarse(truth, given)
         if left.special_mismatches:
             self._note_special_values(tile, actual, truth)
         if self.max_ulp is not None and left.max_ulp > self.max_ulp:
@@ -182,7 +186,9 @@ class Hearing:
     @functools.cached_property
     def _is_suspect(self) -> bool:
         """Once every tile has been seen: whether the output is not plainly accurate."""
-        return self._is_large(self._left) or (not self.ref.is_discrete and self._may_be_biased())
+        if self._coarse or self._is_large(self._left):
+            return True
+        return not self.ref.is_discrete and self._may_be_biased()
 
     def lacks(self, tile: Tile, *, so_far: bool = False) -> bool:
         """Whether it needs this tile's budget, judging by all the tiles or by those `so_far`."""
@@ -214,92 +220,13 @@ class Hearing:
             found = budget.amplifier(place, mask)
             return found.noise if found else 0.0
 
-        true, error, counted = self._errors(actual, truth)
-        if allowance.gap and self._is_one_step():
-            step = one_step(true, self.ref.dtype)
-            common = step.error.common.abs().to(true.device)
-            allowance = Allowance(step.deviation, common, step.twin - true)
-        size, granted, common = true.abs(), allowance.deviation, allowance.common
-        bounded = counted is None and bool(granted.sum().isfinite())
-        deviation = granted if bounded else self._where_modelled(granted, true, counted)
-        # Whatever the model says, one rounding, or one step of the smallest size, is no fault.
-        least = size.mul(self.format.epsilon * UNIFORM).clamp_(
-            min=max(self.format.smallest_subnormal * UNIFORM, 5e-324)
-        )
-        deviation = torch.maximum(deviation, least, out=least)
-        if self.eager is not None:
-            theirs = self._errors(tile.of(self.eager), truth)[1] / deviation
-            wider = excuses.widening(theirs, true, self.budget.program.is_elementwise)
-            deviation = deviation * wider
-            common = common.where(wider == 1, deviation)
-        # Exact zeros, such as a mask leaves, would only dilute the statistics.
-        used, scores = error.abs().add_(size).sign_(), error / deviation
-        free = granted > self._scale_of(size) / ELEMENT_LIMIT
-        if not bounded:
-            used.masked_fill_(deviation.isinf(), 0), scores.nan_to_num_(0, math.inf, -math.inf)
-            free = free if counted is None else free & counted
-        self._free += int(_of_elements(free).count_nonzero())
-        self._beyond.add(tile, _of_elements(scores.abs()), ELEMENT_LIMIT)
-        sample = self.sample.of(tile, true, error, used)
-        parts = used, true, scores, deviation, common, allowance.drift
-        self._evidence.add(*parts, sample[:2, sample[2] > 0])
-        self._rows.add(
-            tile,
-            size / deviation,
-            size,
-            lambda: error.abs() * (error.abs() > ulp(true, self.format)),
-            noise,
-        )
-
-    def _scale_of(self, size: Tensor) -> Tensor:
-        """What a budget must stay under to check an element. Among sums of terms of both signs
-        some are near zero by chance, and are checked as well as the rest of their row."""
-        size = _of_elements(size).unsqueeze(-1)
-        if size.ndim < 2 or not self._has_products:
-            return size
-        return size.maximum(size.mean(-2, keepdim=True))
+        eager = None if self.eager is None else tile.of(self.eager)
+        self._weighing.add(tile, actual, truth, allowance, eager, noise)
+        self._free = self._weighing.free
 
     @functools.cached_property
-    def _has_products(self) -> bool:
-        return any((x := find_rule(step.op)) and x.product for step in self.budget.program.steps)
-
-    @functools.cached_property
-    def _evidence(self) -> Evidence:
-        return Evidence(self.format)
-
-    @functools.cached_property
-    def _rows(self) -> Rows:
-        return Rows(self.ref.shape, self.budget.device, not self.budget.program.is_elementwise)
-
-    def _errors(self, actual: Tensor, truth: Precise) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The true values and the errors, both 0 outside the mask of those that count, if any."""
-        device, counted = self.budget.device, None
-        true, slack = (real_parts(x, device) for x in (truth.value, truth.radius))
-        error = real_parts(actual, device) - true
-        if any(truth.residual.stride()) or truth.residual.numel() == 1:
-            error -= real_parts(truth.residual.to(truth.value.dtype), device)
-        wider = actual.dtype.itemsize > self.ref.dtype.itemsize
-        if wider or not (error.sum() + slack.sum()).isfinite():
-            counted = real_parts(actual, device).isfinite() & true.isfinite()
-            if wider:
-                counted &= round_to_format(true, self.format).isfinite() | (error != 0)
-            true, slack = true.where(counted, 0), finite(slack)
-            error = error.where(counted, 0).clamp_(-_LARGEST, _LARGEST)
-        error -= error.clamp(-slack, slack)
-        return (
-            true,
-            error.masked_fill_(error.abs() <= self.atol, 0) if self.atol else error,
-            counted,
-        )
-
-    def _where_modelled(self, deviation: Tensor, true: Tensor, counted: Tensor | None) -> Tensor:
-        """Where the model has no deviation, that of one step stands in."""
-        unmodelled = deviation.isnan() if counted is None else deviation.isnan() & counted
-        if not unmodelled.any():
-            return deviation.nan_to_num(0, math.inf)
-        self._unmodelled = True
-        least = one_step(true, self.format.dtype).deviation
-        return torch.where(unmodelled, least, deviation.nan_to_num(0, math.inf))
+    def _weighing(self) -> Weighing:
+        return Weighing(self.budget, self.ref, self.format, self.atol, self._is_one_step())
 
     def _weigh_integers(
         self, tile: Tile, actual: Tensor, truth: Precise, allowance: Allowance
@@ -344,12 +271,14 @@ class Hearing:
 
     def _by_its_errors(self) -> Verdict:
         summary = self._left
-        if not summary.count or summary.max_ulp == 0:
+        if not summary.count or (summary.max_ulp == 0 and not self._coarse):
             return Verdict("accurate")
         if summary.special_mismatches:
             share = self._share(summary.special_mismatches)
             reason = f"{share} a wrong or missing NaN or infinity, {self._example}"
             return _failure("wrong", reason, "special", self._special)
+        if self.max_ulp is not None and self._coarse and not self._beyond.count:
+            return Verdict("undecided", f"some elements have {_TOO_VAGUE}", "unknown")
         if self.max_ulp is not None:
             return self._against(self.max_ulp)
         if self.ref.is_discrete:
@@ -385,11 +314,13 @@ class Hearing:
     def _of_finite_values(self) -> Verdict:
         verdict = self._by_tests()
         if verdict.ok:
-            return _empty(rows) if (rows := self._rows.unjudged()) else verdict
+            if vague := self._weighing.vague:
+                return Verdict("undecided", f"{self._share(vague)} {_TOO_VAGUE}", "unknown")
+            return _empty(rows) if (rows := self._weighing.rows.unjudged()) else verdict
         if self._is_unrelated():
             reason = f"the values are unrelated to the truth: {verdict.reason}"
             return replace(verdict, name="wrong", reason=reason)
-        if self._unmodelled or self._gap:
+        if self._weighing.unmodelled or self._gap:
             return (
                 verdict
                 if self._is_one_step()
@@ -398,7 +329,7 @@ class Hearing:
         return verdict
 
     def _by_tests(self) -> Verdict:
-        beyond = self._beyond
+        beyond = self._weighing.beyond
         if beyond.count:
             excess = beyond.worst / ELEMENT_LIMIT
             reason = f"{self._share(beyond.count, 'is', 'are')} beyond the budget, "
@@ -406,7 +337,7 @@ class Hearing:
                 f"the worst by a factor of {excess:.3g}" if excess < math.inf else "which is 0"
             )
             return _failure("inaccurate", reason, "element", beyond)
-        if found := self._evidence.finding():
+        if found := self._weighing.evidence.finding():
             return _failure("inaccurate", found.reason, found.test, beyond)
         reason = f"errors of up to {self._left.max_ulp:.3g} ULP are what rounding explains"
         return Verdict("within_budget", reason + (", or are under atol" if self.atol else ""))
@@ -455,9 +386,12 @@ def _mismatch(actual: Tensor, ref: Ref, working_dtype: torch.dtype | None) -> Ve
     return Verdict("wrong", reason, "dtype")
 
 
-def _of_elements(parts: Tensor) -> Tensor:
-    """The larger of each element's components."""
-    return parts[..., 0] if parts.shape[-1] == 1 else parts.amax(-1)
+def _is_coarse(truth: Precise, actual: Tensor) -> bool:
+    """Whether a radius is large beside both the last place and the error that it is to measure."""
+    coarse = truth.radius > ulp(truth.value.abs(), torch.float64)
+    return bool(
+        coarse.any() and (coarse & (truth.radius > absolute_error(actual, truth) / 32)).any()
+    )
 
 
 def _summary(tile: Tile, actual: Tensor, truth: Precise) -> Summary:

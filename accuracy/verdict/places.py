@@ -20,6 +20,9 @@ _ROW = 16
 _CLOSE = 1 / 16
 #: A part of a row is lost if its errors reach this share of its own values.
 _GONE = 3 / 4
+#: Among many rows a few cancel by chance, as attention's gradient does for a query with two keys.
+#: Up to this share of them are noise, if their errors are faint beside the other rows' values.
+_FEW, _FAINT = 1 / 16, 1 / 32
 
 
 class Failures:
@@ -83,11 +86,11 @@ class Rows:
         self,
         tile: Tile,
         signal: Tensor,
-        size: Tensor,
-        error: Callable[[], Tensor],
+        measure: Callable[[], tuple[Tensor, Tensor]],
         noise: Callable[[Tensor], float],
     ) -> None:
-        """`noise` gives the size up to which the elements of a mask are their operands' noise."""
+        """`measure` gives the sizes of the true values and of the errors, and `noise` the size up
+        to which the elements of a mask are their operands' noise."""
         count = len(self.leading)
         rows = Tile(tile.places, tile.box and tile.box[:count])
         signals, errors, sizes, lost = map(rows.of, self.largest)
@@ -95,7 +98,8 @@ class Rows:
         signals.copy_(signals.maximum(signal.amax(-1)))
         if signal.amin() > ELEMENT_LIMIT:
             return
-        off, most = self._by_head(error()), self._by_head(size)
+        size, error = measure()
+        off, most = self._by_head(error), self._by_head(size)
         row_off, row_most = off.amax(-1), most.amax(-1)
         blind = (signal <= ELEMENT_LIMIT) & (off > row_most[..., None] * _CLOSE)
         gone = (off / most).nan_to_num_(0, 0).mul_(blind & (off > most * _GONE)).amax(-1)
@@ -122,6 +126,8 @@ class Rows:
         signals, errors, sizes, lost = self.largest
         blind = (signals <= ELEMENT_LIMIT) & (errors > sizes * _CLOSE) & (sizes > 0)
         far = blind | (lost > 0)
+        if far.count_nonzero() <= _FEW * far.numel():
+            far &= errors > sizes.max() * _FAINT
         if not far.any():
             return ""
         share = float((errors / sizes).where(blind, lost)[far].max())

@@ -8,8 +8,12 @@ import torch.nn.functional as F
 
 import accuracy
 from accuracy.analysis import seeking
+from accuracy.analysis.compare import run_trial
+from accuracy.floats import format_of
 from accuracy.oracle.rules import normalisations
-from benchmarks.full_size import causal, rms_norm
+from accuracy.oracle.tiles.tiling import Tile
+from accuracy.verdict import weighing
+from benchmarks.full_size import causal, rms_norm, with_gradients
 from tests.oracle.test_tiles import normal
 
 
@@ -201,3 +205,55 @@ def test_an_interrupt_stops_the_work(monkeypatch):
     monkeypatch.setattr(normalisations, "normalised_rows", interrupted)
     with pytest.raises(KeyboardInterrupt):
         accuracy.compare(lambda x: F.layer_norm(x, (1024,)), rows()[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("fn", [torch.mm, lambda a, b: (a * a).relu().softmax(-1).tril()])
+@pytest.mark.parametrize("atol", [0, 1e-6])
+def test_the_compiled_weighing_equals_its_plain_twin(fn, dtype, atol, monkeypatch):
+    inputs = normal((300, 256), (256, 256), dtype=dtype)
+
+    def weighed():
+        trial = run_trial(fn, inputs, None, [], "auto", "ignore")
+        (truth,), budget = trial.truth.whole(), trial.budget("eager")
+        found = weighing.Weighing(budget, trial.program.outputs[0], format_of(dtype), atol, False)
+        actual = trial.outputs["eager"][0].index_fill(0, torch.tensor([7]), 3.0)
+        found.add(Tile((0,)), actual, truth, budget.allowance(0), None, lambda _: 0.0)
+        parts = found.evidence._sums, *found.evidence._samples, found.rows.largest
+        return parts, (found.free, found.beyond.count, found.beyond.index)
+
+    with monkeypatch.context() as patch:
+        patch.delattr(weighing.Weighing, "_plain")
+        fused = weighed()
+    monkeypatch.setattr(weighing, "_LEAST_TO_FUSE", 2**30)
+    torch.testing.assert_close(fused, weighed(), rtol=1e-6, atol=1e-6)
+
+
+def test_float64_beyond_the_effort_is_judged_as_far_as_its_bounds_allow():
+    a, b = product(torch.float64, rows=600)
+    narrow = {"float32": lambda a, b: (a.float() @ b.float()).double()}
+    with accuracy.limits(effort=1e6):
+        products = accuracy.compare(torch.mm, a, b, backends=narrow)
+        softmax = accuracy.compare(lambda x: x.softmax(-1), a @ b / 16, backends=[])["eager"]
+    assert [x.verdict for x in products.values()] == ["within_budget", "inaccurate"]
+    assert softmax.verdict == "undecided"
+    assert "limits(effort" in softmax.reason
+
+
+def test_a_few_rows_of_attention_gradients_that_cancel_are_no_alarm():
+    def flash(*tensors):
+        q, k, v, upstream = (x.float() for x in tensors)
+        weights = (q @ k.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1)
+        result = (weights.bfloat16().float() @ v).bfloat16()
+        pull = weights * (upstream @ v.mT - (upstream * result).sum(-1, True))
+        pull, weights = (x.bfloat16().float() for x in (pull, weights))
+        return [x.bfloat16() for x in (pull @ k / 8, pull.mT @ q / 8, weights.mT @ upstream)]
+
+    def written_out(q, k, v):
+        scores = (q.float() @ k.float().mT / 8).masked_fill(hidden, -torch.inf)
+        return (scores.softmax(-1) @ v.float()).to(q.dtype)
+
+    hidden = torch.ones(8, 8, dtype=torch.bool).triu(1)
+    inputs = normal(*[(32, 16, 8, 64)] * 4, dtype=torch.bfloat16)
+    for fn in (causal, written_out):
+        accuracy.assert_accurate(with_gradients(fn), *inputs, backend=flash, strict=True)

@@ -46,6 +46,10 @@ class Part:
         self._open: list[Tensor] = []
 
     @property
+    def is_float64(self) -> bool:
+        return self.format is not None and self.format.bits == 64
+
+    @property
     def open(self) -> Tensor:
         self._open = [torch.cat(self._open) if self._open else torch.empty(0, dtype=torch.int64)]
         return self._open[0]

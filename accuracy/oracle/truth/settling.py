@@ -30,6 +30,8 @@ _DEEP = 8
 _SHARE_FOR_DEEP = 0.1
 # In a large program, this share of the effort goes to elements that are nearly settled.
 _SHARE_FOR_NEAR_ZEROS = 0.01
+# Arb spends at least this much effort on an element.
+_LEAST_EFFORT = 20
 
 
 def by_rules(
@@ -77,6 +79,7 @@ def by_rules(
         _bound(solver, drafts, only_exact, left, coarse)
         slacks = _slacks(drafts) if (part or solver.is_large) and not only_exact else {}
         nearly = bool(slacks) and all(x.within(slack).all() for x, slack in slacks.items())
+        nearly &= not any(x.is_float64 for x in slacks)
         if coarse and not nearly:
             return by_rules(solver, measured, escalate=escalate, part=part)
         if any(draft.is_open for draft in drafts):
@@ -109,9 +112,12 @@ def _settle_the_rest(
             value, radius = x.value[places], x.radius[places]
             # To measure an error, it is enough to know the size of the value as well.
             sized = (radius < value.abs() * SHARE_OF_ULP).cpu() & bool(x.measured)
+            sized &= not x.is_float64
             x.fall_back(places[sized], value[sized], radius[sized])
             earlier.append((x, places, value, radius))
     allowed = replace(limits, effort=limits.effort * _SHARE_FOR_NEAR_ZEROS) if nearly else limits
+    if sum(len(x.open) for x in slacks if x.is_float64) * _LEAST_EFFORT > limits.effort:
+        allowed = replace(limits, effort=0)  # it could not finish
     out_of_effort = _refine(solver, drafts, allowed, only_exact)
     for x, *balls in earlier:
         x.fall_back(*balls)
@@ -201,12 +207,16 @@ def _past_precision(limits: Limits) -> str:
 
 
 def _slacks(drafts: list[Draft]) -> dict[Part, float]:
-    """For each part, a radius that is small beside the roundings of its typical element."""
+    """For each part, a radius that is small beside the roundings of its typical element.
+
+    Where Arb cannot afford a float64 result, such a bound still shows most faults in it.
+    """
 
     def slack(x: Part) -> float:
-        if x.format is None or x.format.bits == 64 or not len(x.open):
+        if x.format is None or not len(x.open) or (x.is_float64 and not x.measured):
             return 0.0
-        return SHARE_OF_ULP * float(ulp(x.value.nan_to_num(0, 0, 0).abs().mean(), x.format))
+        fmt = torch.float32 if x.is_float64 else x.format
+        return SHARE_OF_ULP * float(ulp(x.value.nan_to_num(0, 0, 0).abs().mean(), fmt))
 
     return {x: slack(x) for draft in drafts for x in draft.parts}
 
