@@ -105,7 +105,9 @@ def summed(x: Noisy, setting: Setting, *, running: bool = False) -> Noisy:
     peak = _scale(partial, -1)
     lost = drift.of_terms(terms, ulp(peak if running else peak.maximum(size), fmt), add, count)
     if running:  # an early sum lies on a finer grid than the last
-        lost = lost.minimum(count * ulp(partial.abs().cummax(-1).values, fmt) / 2)
+        gaps = ulp(partial.abs().cummax(-1).values, fmt)
+        on_the_way = finite(add(terms - (terms / gaps).round_() * gaps)).abs_() - 3 * deviation
+        lost = lost.minimum(count * gaps / 2).maximum(on_the_way)
     # Each running sum inherits the errors of the one before, so a row counts as one sample.
     rows = math.sqrt(setting.rows(x.value))
     error = Error(deviation, deviation, deviation / rows) if running else Error(deviation)

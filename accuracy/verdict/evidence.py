@@ -199,6 +199,12 @@ def _one_sided(true: Tensor, error: Tensor, fmt: Format) -> str | None:
             if share >= _TRUNCATED_SHARE:
                 elements = f"{share:.0%} of the inexact elements"
                 return f"{elements} are the true value rounded {name}, not to nearest"
+    # A rounded constant can move every value outward by a step, but not both signs one way.
+    if 1 / 4 < (true > 0).double().mean() < 3 / 4:
+        near = error.abs() < 2 * ulp(true, fmt)
+        for side, name in ((-1, "below"), (1, "above")):
+            if (share := float((near & (error * side > 0)).double().mean())) >= _TRUNCATED_SHARE:
+                return f"{share:.0%} of the inexact elements lie a step {name} the true value"
     return None
 
 

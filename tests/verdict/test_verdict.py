@@ -79,6 +79,13 @@ def test_exact_and_equal_elements_do_not_hide_a_truncation(fn, dtype):
     assert measured(fn, x, backend=fn(x.float()).to(dtype)).verdict == "accurate"
 
 
+def test_values_of_both_signs_may_not_all_be_a_step_too_high():
+    x = normal(1000)
+    it = measured(torch.sin, x, backend=x.sin().nextafter(torch.tensor(2.0)))
+    assert (it.verdict, "a step above" in it.reason) == ("inaccurate", True)
+    assert measured(lambda x: x - 0.1, 0.1 + x / 100).ok  # the constant's rounding shifts them all
+
+
 def test_many_copies_of_one_rounding_are_no_bias():
     x = torch.full((5000,), 0.7, dtype=BF16)
     assert measured(lambda x: (x * x + x).exp() * x, x).ok
