@@ -176,7 +176,7 @@ def on_a_cpu(work: Work) -> tuple[list[Any], bool]:
     small, large = (work.inputs("cpu", torch.float32, times) for times in (1, 10))
     hand, cost = (timed(functools.partial(x, small), 5, time.thread_time) for x in (by_hand, ours))
     with host_memory() as rise:
-        growth = timed(functools.partial(ours, large), 1, time.thread_time) / cost
+        growth = timed(functools.partial(ours, large), 3, time.thread_time) / cost
     met = cost / hand <= CPU_RATIO and growth <= CPU_GROWTH and rise[0] < CPU_MEMORY
     return [work.name, hand, cost, cost / hand, growth, rise[0]], met
 

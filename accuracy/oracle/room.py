@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -19,6 +19,7 @@ _ACCOUNTS = {
 }
 #: Asking the system takes longer than making a tensor of this many bytes, which is not checked.
 SMALL = 2**25
+_BLOCK = 2**23
 _REMEDY = "use smaller inputs, or a device with more free memory"
 
 
@@ -60,6 +61,21 @@ def require_room(need: int, device: torch.device, work: str) -> None:
             f"{work} needs {need / 2**30:.3g} GiB of {device.type} memory, and "
             f"{free / 2**30:.3g} GiB is free; {_REMEDY}"
         )
+
+
+@contextmanager
+def held_heap(size: int) -> Iterator[None]:
+    """Keep so many bytes of the host's heap for work that takes and frees them again and again.
+
+    glibc hands a free top of its heap back to the system, and a tile then spends a third of its
+    time on page faults. It cannot do so below a block that is in use. No page is touched here.
+    """
+    torch.empty(2 * _BLOCK, dtype=torch.uint8, device="cpu")  # so that blocks come from the heap
+    blocks = [torch.empty(_BLOCK, dtype=torch.uint8, device="cpu") for _ in range(size // _BLOCK)]
+    top = max(blocks, key=torch.Tensor.data_ptr, default=None)
+    del blocks
+    yield
+    del top
 
 
 def is_out_of_memory(error: BaseException) -> bool:

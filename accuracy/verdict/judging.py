@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.tiled import Truth
-from accuracy.progress import progress
 from accuracy.verdict.hearing import BY_SEVERITY, Hearing, Verdict
 
 
@@ -17,10 +16,9 @@ def hear(truth: Truth, results: Sequence[Sequence[Hearing]]) -> None:
     A budget is computed only for errors that are not plainly small. The tiles that went by before
     that was known are shown again.
     """
-    tiles = truth.tiling.tiles
-    for tile in tiles if len(tiles) == 1 else progress(tiles, description="judging", unit="tile"):
+    for tile in truth.tiling.in_turn("judging"):
         _show(truth, results, tile, first=True)
-    for tile in tiles:
+    for tile in truth.tiling.in_turn("budgeting"):
         if any(result[i].lacks(tile) for result in results for i in tile.places):
             _show(truth, results, tile, first=False)
     truth.release()

@@ -14,11 +14,12 @@ from torch import Tensor
 from accuracy.oracle.evaluation.evaluate import Outcome
 from accuracy.oracle.limits import BYTES_EACH, current_limits
 from accuracy.oracle.program import Program, Ref, Step, needed_steps
-from accuracy.oracle.room import NoRoom
+from accuracy.oracle.room import NoRoom, held_heap
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.axes import Box, index_of, whole
 from accuracy.oracle.rules.values import Discrete, Value
 from accuracy.oracle.tiles.slicing import Walk, count, cut, halves, largest_tensor, walk
+from accuracy.progress import progress
 
 #: What is only read, such as a product's factor, costs less than what is computed.
 _BYTES_READ, _BYTES_KEPT = 40, 56
@@ -82,6 +83,15 @@ class Tiling:
         self.is_whole = False
         self.program = replace(program, steps=[x for step in program.steps for x in _split(step)])
         self._plan()
+
+    def in_turn(self, description: str) -> Iterator[Tile]:
+        """The tiles, with a progress bar if they take long."""
+        if len(self.tiles) == 1:
+            yield from self.tiles
+            return
+        size = self.limits.tile(self.device) * BYTES_EACH if self.device.type == "cpu" else 0
+        with held_heap(size):
+            yield from progress(self.tiles, description=description, unit="tile")
 
     def program_of(self, tile: Tile) -> Program:
         if tile.box is None:

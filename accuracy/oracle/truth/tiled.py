@@ -23,7 +23,6 @@ from accuracy.oracle.truth.draft import zeros
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.settling import by_rules, is_too_deep
 from accuracy.oracle.truth.solver import Output, Solver
-from accuracy.progress import progress
 
 _WEAKEST_FIRST = ("unknown", "unchecked", "estimated", "bounded")
 #: Up to this many elements, an elementwise or a deep program is quicker to settle in one go.
@@ -140,7 +139,7 @@ class Truth:
         homes = [with_float64(ref.device) for ref in refs]
         require_room(sum(16 * ref.shape.numel() for ref in refs), homes[0], "the precise result")
         tensors: list[dict[str, Any]] = [{} for _ in refs]
-        for tile in progress(self.tiling.tiles, description="true values", unit="tile"):
+        for tile in self.tiling.in_turn("true values"):
             for place, found in zip(tile.places, self.of(tile), strict=True):
                 for name in ("value", "residual", "radius"):
                     part = getattr(found, name)
