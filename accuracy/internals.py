@@ -47,6 +47,22 @@ def overload_of(op: Any) -> Any:
     return getattr(op, "_opoverload", op)
 
 
+def tensor_rebuilders() -> dict[str, Callable[..., Any]]:
+    """The functions that the pickle of a dense tensor or parameter calls, by their full names."""
+    names = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
+    return {f"torch._utils.{name}": getattr(torch._utils, name) for name in names}
+
+
+def operator_names() -> set[str]:
+    return set(torch._C._dispatch_get_all_op_names())
+
+
+def defining_module(op: OpOverload | OpOverloadPacket) -> str | None:
+    """The module in which `torch.library.custom_op` made the operator, if it did."""
+    definition = torch._library.custom_ops.OPDEFS.get("::".join(str(op).split(".")[:2]))
+    return definition._init_fn.__module__ if definition else None
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether ATen defines it by other operators; dispatch modes see those in inference mode."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd

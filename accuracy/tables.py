@@ -3,7 +3,20 @@
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable, Sequence
+
+# Control characters but tab and newline, the marks that reorder text, and lone surrogates.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    r"""The text with whatever a terminal would obey written out as an escape.
+
+    >>> print(printable("\x1b[2Jname"))
+    \x1b[2Jname
+    """
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def format_cell(value: object) -> str:
@@ -14,8 +27,11 @@ def format_cell(value: object) -> str:
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Columns aligned with spaces."""
-    lines = [list(header), *([format_cell(value) for value in row] for row in rows)]
+    """Columns aligned with spaces. No cell can steer a terminal, or start a row of its own."""
+    lines = [
+        [printable(format_cell(value)).replace("\n", r"\n") for value in row]
+        for row in (header, *rows)
+    ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from accuracy.backends.registry import DEFAULT_BACKENDS, optional_among
 from accuracy.backends.running import Ready, Run, prepare_backend, resolve
 from accuracy.budget import Budget, budget_for
 from accuracy.causes import find_causes
@@ -31,7 +32,7 @@ from accuracy.verdict.versus import versus_eager
 def compare(
     fn: Callable[..., Any],
     *inputs: Any,
-    backends: Any = ("eager", "refs"),
+    backends: Any = DEFAULT_BACKENDS,
     kwargs: Mapping[str, Any] | None = None,
     oracle: Any = "auto",
     casts: str = "ignore",
@@ -95,6 +96,7 @@ def run_trial(
         program.restructure(bench.precise),
         getattr(fn, "__name__", type(fn).__name__),
         tuple(tensor.detach() for tensor in tensors_of(arguments)),
+        optional_among(backends),
     )
     return Trial(comparison, program, runs, bench.verdicts)
 

@@ -51,15 +51,28 @@ _BUILT_IN = {
 _registered: dict[str, Recipe] = {}
 
 
+class Defaults(tuple[str, ...]):
+    """Names of backends that stand in where the caller chose none."""
+
+
+DEFAULT_BACKENDS = Defaults(("eager", "refs"))
+
+
+def optional_among(backends: object) -> tuple[str, ...]:
+    """The built-in backends that nobody asked for, which a gate allows to be skipped."""
+    names = backends if isinstance(backends, Defaults) else ()
+    return tuple(name for name in names if is_built_in(name) and name != "eager")
+
+
 def register_backend(
     name: str, prepare: Prepare, *, isolate: bool = False, timeout: float | None = None
 ) -> None:
     """Make `name` usable wherever a backend is named. Registering it again replaces it.
 
-    `prepare(fn, example_inputs)` returns a callable that takes such inputs. Either may raise
-    NotImplementedError for a program that the backend does not support, which is then `skipped`.
-    With `isolate`, both run in a worker process, where a crash or a call that takes more than
-    `timeout` seconds is an `error`.
+    `prepare(fn, example_inputs)` returns a callable that takes such inputs. For a program that the
+    backend does not support it raises NotImplementedError, which makes that `skipped`. Whatever
+    the callable raises is an `error`. With `isolate`, both run in a worker process, where a crash
+    or a call that takes more than `timeout` seconds is an `error` too.
 
     >>> import accuracy, torch
     >>> def prepare(fn, example_inputs):
@@ -86,6 +99,15 @@ def register_backend(
 def backend_names() -> tuple[str, ...]:
     """Every name that can be asked for, whether or not its runtime is installed."""
     return tuple({**_BUILT_IN, **_registered, **_advertised()})
+
+
+def registered_backends() -> dict[str, Recipe]:
+    return dict(_registered)
+
+
+def is_advertised(name: str) -> bool:
+    """Whether the name is that of an installed package's backend."""
+    return not is_built_in(name) and name in _advertised()
 
 
 def is_built_in(name: str | None) -> bool:

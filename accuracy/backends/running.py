@@ -83,7 +83,7 @@ class Backend:
 
         def call(inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
             positional = arguments(inputs, kwargs)
-            with self._surroundings(away):
+            with self._surroundings(away, may_decline=is_built_in(self.name)):
                 output = _as_tensors(inner(*positional))
             return pytree.tree_map_only(Tensor, lambda t: t.to(home), output) if away else output
 
@@ -105,7 +105,7 @@ class Backend:
         return replace(inner, call=call, record=record_own if record_inner else None)
 
     @contextmanager
-    def _surroundings(self, away: bool) -> Iterator[None]:
+    def _surroundings(self, away: bool, may_decline: bool = True) -> Iterator[None]:
         with ExitStack() as stack:
             if away and self.device is not None:
                 stack.enter_context(self.device)  # for the tensors that fn creates
@@ -115,10 +115,13 @@ class Backend:
             try:
                 yield
             except NotImplementedError as error:
-                if 'required "forward"' in str(error):  # a module's typo, and no refusal
+                # A module that lacks `forward` has a typo, which is no refusal.
+                if not may_decline or 'required "forward"' in str(error):
                     raise
                 raise Skipped(f"not supported: {describe(error)}") from error
             except ModuleNotFoundError as error:
+                if not may_decline:
+                    raise
                 package, dot, _ = (error.name or "").partition(".")
                 if dot and package in sys.modules and not is_built_in(self.name):
                     raise  # the package is there, so the name is a mistake

@@ -25,7 +25,7 @@ from typing import IO, Any
 import cloudpickle
 
 from accuracy.backends.prepared import Failed, Skipped
-from accuracy.errors import AccuracyError, describe
+from accuracy.errors import AccuracyError, describe, ending_of
 
 _DEFAULT_TIMEOUT = 120.0
 _START_TIMEOUT = 300.0
@@ -124,7 +124,7 @@ class _Worker:
             _send(requests, (action, key, payload, timeout, released))
             status, answer = pickle.load(replies)
         except (EOFError, OSError, pickle.UnpicklingError):
-            ending, log = _ending(self.process.wait()), self._read_log()
+            ending, log = ending_of(self.process.wait()), self._read_log()
             self.stop()
             if expired.is_set():
                 raise RemoteFailure(f"timed out after {timeout:g} s", log) from None
@@ -138,6 +138,8 @@ class _Worker:
             timer.cancel()
         if status == "skipped":
             raise Skipped(answer)
+        if status == "not implemented":  # whether that is a refusal is the caller's to say
+            raise NotImplementedError(answer)
         if status == "error":
             raise RemoteFailure(answer, self._read_log())
         return pickle.loads(answer)
@@ -159,12 +161,6 @@ def _default_timeout() -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise AccuracyError(f"ACCURACY_TIMEOUT is {text!r}; set it to a positive number of seconds")
-
-
-def _ending(status: int) -> str:
-    with suppress(ValueError):
-        return f"crashed with {signal.Signals(-status).name}"
-    return f"exited with status {status}"
 
 
 def _send(stream: IO[bytes], message: tuple[Any, ...]) -> None:
@@ -200,7 +196,7 @@ def serve() -> None:
         except Skipped as error:
             reply = ("skipped", str(error))
         except NotImplementedError as error:
-            reply = ("skipped", f"not supported: {describe(error)}")
+            reply = ("not implemented", str(error))
         except Exception as error:
             reply = ("error", describe(error))
         faulthandler.cancel_dump_traceback_later()

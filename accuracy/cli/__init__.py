@@ -10,13 +10,15 @@ import errno
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import wraps
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
-from accuracy.cli._output import printable
+from accuracy.cli._output import complain
+from accuracy.cli._session import Session, entered, on_console
 from accuracy.errors import AccuracyError
 from accuracy.version import __version__
 
@@ -30,8 +32,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     accuracy ...
     0
     """
+    return _run(on_console(sys.argv[1:] if arguments is None else list(arguments)))
+
+
+def _run(session: Session) -> int:
     try:
-        typer.main.get_command(build_app()).main(arguments, prog_name="accuracy")
+        with entered(session):
+            typer.main.get_command(build_app()).main(session.arguments, prog_name="accuracy")
     except SystemExit as stop:
         if isinstance(stop.code, str):
             raise
@@ -69,12 +76,15 @@ def _with_one_line_errors(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
-            command(*args, **kwargs)
+            with redirect_stdout(sys.stderr):  # Standard output holds the result alone.
+                command(*args, **kwargs)
+        except SystemExit as error:
+            complain(f"error: the function called exit({error.code!r}), so there is no result")
+            raise typer.Exit(BAD_INPUT) from error
         except (AccuracyError, OSError) as error:
             if isinstance(error, OSError) and error.errno == errno.EPIPE:
                 raise  # Typer ends quietly when the reader of a pipe has left.
-            message = " ".join(line.strip() for line in str(error).splitlines())
-            print(f"error: {printable(message)}", file=sys.stderr)
+            complain(f"error: {error}")
             raise typer.Exit(BAD_INPUT) from error
 
     return guarded

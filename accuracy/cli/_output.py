@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from accuracy.cli._session import current
 from accuracy.errors import AccuracyError
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -20,43 +20,49 @@ Check = Annotated[bool, typer.Option("--check", help="Exit with status 1 unless 
 
 NOT_OK = 1
 
-# Control characters but tab and newline, and the marks that reorder text.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    r"""The text with whatever a terminal would obey written out as an escape.
-
-    >>> print(printable("\x1b[2Jname"))
-    \x1b[2Jname
-    """
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
 
 def print_text(result: object) -> None:
     """Print a result for people, on a terminal of any encoding."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(str(result)).encode(encoding, "backslashreplace").decode(encoding))
+    current().write("stdout", str(result))
 
 
 def print_json(result: object) -> None:
-    """Print strict JSON, which has no NaN or infinity: those become "nan", "inf" and "-inf"."""
-    print(json.dumps(_plain(result), indent=2, allow_nan=False))
+    print_text(json_text(result))
 
 
-def exit_if_not_ok(ok: bool, check: bool) -> None:
+def json_text(result: object) -> str:
+    """Strict JSON, which has no NaN or infinity: those become "nan", "inf" and "-inf"."""
+    return json.dumps(_plain(result), indent=2, allow_nan=False)
+
+
+def complain(message: str) -> None:
+    """One line on standard error."""
+    current().write("stderr", " ".join(line.strip() for line in message.splitlines()))
+
+
+def gate_fields(objections: Sequence[str]) -> dict[str, Any]:
+    """What every command's JSON says of its gate."""
+    return {"ok": not objections, "objections": objections}
+
+
+def enforce(objections: Sequence[str], check: bool) -> None:
     """The meaning of `--check`."""
-    if check and not ok:
+    if check and objections:
+        for objection in objections:
+            complain(f"check failed: {objection}")
         raise typer.Exit(NOT_OK)
 
 
-def split_commas(values: Iterable[str] | None) -> list[str]:
+def split_commas(values: Iterable[str] | None, option: str) -> list[str]:
     """The items of an option that may be repeated, comma-separated or both.
 
-    >>> split_commas(["eager, refs", "inductor"])
+    >>> split_commas(["eager, refs", "inductor"], "--backend")
     ['eager', 'refs', 'inductor']
     """
-    return [item.strip() for value in values or () for item in value.split(",") if item.strip()]
+    items = [item.strip() for value in values or () for item in value.split(",")]
+    if "" in items:  # as an unset shell variable leaves, which would drop what was to be judged
+        raise AccuracyError(f"{option} has an empty name; give one, or leave it out")
+    return items
 
 
 def _plain(value: Any) -> Any:
@@ -87,8 +93,9 @@ def check_targets(targets: Sequence[Path | None], sources: Sequence[Path | None]
     """Refuse, before any work, an output that would overwrite another of the command's files."""
     from accuracy.studies.store import SURVEY_FILE
 
-    taken = {place.resolve() for s in sources if s for place in (s, s / SURVEY_FILE)}
-    for target in filter(None, targets):
+    given = (source.expanduser() for source in sources if source)
+    taken = {place.resolve() for source in given for place in (source, source / SURVEY_FILE)}
+    for target in (target.expanduser() for target in targets if target):
         if target.resolve() in taken or target.is_dir():
             raise AccuracyError(f"the output would overwrite {target}; give it a file of its own")
         taken.add(target.resolve())

@@ -8,15 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from accuracy.cli._output import (
-    Check,
-    Json,
-    check_targets,
-    exit_if_not_ok,
-    print_json,
-    print_text,
-    split_commas,
-)
+from accuracy.backends.registry import DEFAULT_BACKENDS
+from accuracy.cli._backends import chosen_backends
+from accuracy.cli._output import Check, Json, enforce, gate_fields, print_json, print_text
+from accuracy.cli._session import current
 from accuracy.errors import AccuracyError
 
 
@@ -74,12 +69,15 @@ def command(
     check: Check = False,
 ) -> None:
     """Measure a function against its true values on each backend, and say why it is wrong."""
+    chosen = chosen_backends(function, backends or [])
+
     from accuracy.analysis.compare import compare
     from accuracy.floats import dtype_name
-    from accuracy.inputs.arguments import generated_inputs, inputs_from_files
+    from accuracy.inputs.arguments import generated_inputs
     from accuracy.inputs.expressions import parse_function
-    from accuracy.inputs.files import Unordered, order_is_unknown, read_tensors, split_names
-    from accuracy.verdict.matching import field_names
+    from accuracy.inputs.files import read_tensors
+    from accuracy.inputs.loading import Call, inputs_from_files, outputs_like
+    from accuracy.oracle.recording.recorder import record
 
     if files and (shapes or low is not None or high is not None):
         raise AccuracyError(
@@ -90,25 +88,25 @@ def command(
             "--outputs needs the inputs that they were computed from; give their file"
         )
     if out:
-        check_targets([out], [split_names(x)[0] for x in (*(files or ()), outputs) if x])
+        from accuracy.studies.store import require_replaceable, save
+
+        require_replaceable(out, "comparison")
     fn, kwargs = parse_function(function), dict(map(_keyword, keywords or ()))
-    chosen = _backends(backends or ([] if outputs else ["eager", "refs"]))
-    finished = read_tensors(outputs) if outputs else None
-    if finished is not None:
-        chosen["outputs"] = dict(finished) if isinstance(finished, Unordered) else finished
     if files:
-        named, passed = inputs_from_files(fn, files, dtype)
+        call = inputs_from_files(fn, files, dtype, kwargs)
     else:
-        named, passed = generated_inputs(fn, kwargs, shapes or (), dtype, low, high, seed), {}
+        drawn = generated_inputs(fn, kwargs, shapes or (), dtype, low, high, seed)
+        call = Call(list(drawn.items()), {}, [])
+    inputs, kwargs = [x for _, x in call.inputs], call.keywords | kwargs
+    if outputs:
+        finished = read_tensors(outputs)
+        chosen["outputs"] = outputs_like(record(fn, inputs, kwargs).result, finished, dtype)
     result = compare(
-        fn, *named.values(), backends=chosen, kwargs=passed | kwargs, oracle=oracle, casts=casts
+        fn, *inputs, backends=chosen or DEFAULT_BACKENDS, kwargs=kwargs, oracle=oracle, casts=casts
     )
-    by_place = isinstance(result.precise, list | tuple) and isinstance(finished, Unordered)
-    if outputs and finished and by_place and set(field_names(result.precise)) != set(finished):
-        raise order_is_unknown(outputs, finished)
     described = [
         {"name": name, "dtype": dtype_name(x.dtype), "shape": tuple(x.shape)}
-        for name, x in (named | passed).items()
+        for name, x in (*call.inputs, *call.keywords.items())
         if hasattr(x, "shape")
     ]
     if json:
@@ -120,7 +118,8 @@ def command(
             {
                 "function": function,
                 "inputs": described,
-                "ok": result.ok,
+                "unused": call.unused,
+                **gate_fields(result.objections()),
                 "torch_distance": result.torch_distance,
                 "ref_distance": result.ref_distance,
                 "backends": rows,
@@ -129,26 +128,11 @@ def command(
     else:
         print_text(result)
         print_text("inputs: " + "; ".join("{name} {dtype} {shape}".format(**x) for x in described))
-    if out:
-        from accuracy.studies.store import save
-
+        if call.unused:
+            print_text(f"not used, as no parameter has the name: {', '.join(call.unused)}")
+    if out and not current().is_probe:
         save(result, out)
-    exit_if_not_ok(result.ok, check)
-
-
-def _backends(options: list[str]) -> dict[str, Any]:
-    from accuracy.inputs.expressions import parse_function
-
-    chosen: dict[str, Any] = {}
-    for option in options:
-        label, equals, function = option.partition("=")
-        if not equals:
-            chosen |= {name: name for name in split_commas([option])}
-        elif label.strip() in ("", "outputs", *chosen):
-            raise AccuracyError(f"{option!r} needs a label of its own before the '='")
-        else:
-            chosen[label.strip()] = parse_function(function)
-    return chosen
+    enforce(result.objections(), check)
 
 
 def _keyword(option: str) -> tuple[str, Any]:
@@ -157,5 +141,7 @@ def _keyword(option: str) -> tuple[str, Any]:
         raise AccuracyError(f"{option!r} is not a keyword argument; write it as dim=-1")
     try:
         return name.strip(), ast.literal_eval(text.strip())
+    except (TypeError, RecursionError, MemoryError):
+        raise AccuracyError(f"the value of {name} is malformed or nested too deeply") from None
     except (ValueError, SyntaxError):
         return name.strip(), text.strip()  # such as approximate=tanh

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from accuracy.cli._output import Json, check_targets, exit_if_not_ok, print_json, print_text
+from accuracy.cli._output import Json, check_targets, enforce, gate_fields, print_json, print_text
 
 Csv = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the rows as CSV.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write them as JUnit XML.")]
@@ -20,6 +20,10 @@ def command(
     before: Annotated[Path, typer.Argument(help="The earlier stored result.")],
     after: Annotated[Path, typer.Argument(help="The later one.")],
     known: Known = None,
+    max_growth: Annotated[
+        float | None,
+        typer.Option(metavar="FACTOR", help="An error that grew more is a regression, even if ok."),
+    ] = None,
     csv: Csv = None,
     junit: Junit = None,
     json: Json = False,
@@ -29,15 +33,18 @@ def command(
 ) -> None:
     """Show what got worse, got better or went missing between two stored results."""
     from accuracy.studies.diff import diff
+    from accuracy.studies.export import junit_start, require_same_export
 
     check_targets([csv, junit], [before, after, known])
-    result = diff(before, after, known=known)
+    require_same_export(csv, "change,op,case,")
+    require_same_export(junit, junit_start("accuracy diff"))
+    result = diff(before, after, known=known, max_growth=max_growth)
     if csv:
         result.to_csv(csv)
     if junit:
         result.to_junit(junit)
     if json:
-        print_json({"ok": result.ok, **vars(result)})
+        print_json(gate_fields(result.objections()) | vars(result))
     else:
         print_text(result)
-    exit_if_not_ok(result.ok, check)
+    enforce(result.objections(), check)

@@ -39,7 +39,6 @@ def command(
             # Not copy(): an installed file may be read-only.
             shutil.copyfile(source, folder / source.name)
     print_text(f"Your notebooks are in {folder.resolve()}")
-    sys.stdout.flush()
 
     arguments = [
         *(sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1"),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from accuracy.cli._output import NOT_OK, Json, exit_if_not_ok, print_json, print_text
+from accuracy.cli._output import Json, enforce, gate_fields, print_json, print_text
 from accuracy.errors import AccuracyError
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def command(
         int | None, typer.Option(min=1, help="Fail a notebook if a cell takes longer, in seconds.")
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Exit with status 1 if a finding is not ok.")
+        bool, typer.Option("--check", help="Exit with status 1 unless each notebook is ok.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -93,13 +93,12 @@ def command(
             timeout=timeout,
             on_report=lambda report: bar.update(),
         )
+    objections = [f"{report.name}: {each}" for report in reports for each in report.objections()]
     if as_json:
-        print_json({"index": out / "index.html", "reports": reports})
+        print_json({**gate_fields(objections), "index": out / "index.html", "reports": reports})
     else:
         print_text("\n".join([*map(_summary, reports), f"Open {out / 'index.html'}"]))
-    if any(report.error for report in reports):
-        raise typer.Exit(NOT_OK)
-    exit_if_not_ok(all(report.ok for report in reports), check)
+    enforce(objections, check or any(report.error for report in reports))
 
 
 def _assignments(texts: list[str] | None) -> dict[str, str]:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import runpy
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from accuracy.backends.registry import DEFAULT_BACKENDS, Defaults, registered_backends
 from accuracy.cli._output import (
     Check,
     Json,
     check_targets,
-    exit_if_not_ok,
+    enforce,
+    gate_fields,
     print_json,
     print_text,
     split_commas,
 )
+from accuracy.cli._session import continue_in_child
 from accuracy.cli.diff import Csv, Junit, Known
 from accuracy.errors import AccuracyError, describe
 
@@ -34,11 +34,11 @@ def command(
         Names, typer.Option("--dtypes", "--dtype", help="Default: float16,bfloat16,float32.")
     ] = None,
     backends: Annotated[
-        Names, typer.Option("--backends", "--backend", help="Default: eager,refs.")
+        Names, typer.Option("--backends", "--backend", help="Default: refs, and those of --cases.")
     ] = None,
     device: Annotated[str, typer.Option(help="Where the inputs are.")] = "cpu",
     out: Annotated[
-        Path | None, typer.Option(help="A Parquet file or a folder. The same command resumes it.")
+        Path | None, typer.Option(help="A Parquet file or a folder. An unfinished one resumes.")
     ] = None,
     cases: Annotated[
         Path | None,
@@ -67,18 +67,31 @@ def command(
     check: Check = False,
 ) -> None:
     """Measure backends on every operator's samples, or on those of OPS."""
-    from accuracy.studies.export import csv_text, records, write_text
+    if cases:
+        continue_in_child()
+
+    from accuracy.studies.export import (
+        csv_text,
+        junit_start,
+        records,
+        require_same_export,
+        write_text,
+    )
     from accuracy.studies.known import excuse, read_known, unused
     from accuracy.studies.survey.run import DTYPES, survey
 
     check_targets([csv, junit, summary], [out, cases, known])
+    require_same_export(csv, "op,case,dtype,device,backend,")
+    require_same_export(summary, "op,dtype,backend,verdict,")
+    require_same_export(junit, junit_start("accuracy survey"))
     entries = read_known(known)
-    selected = [*(patterns or ()), *(ops or ())]
+    selected = split_commas([*(patterns or ()), *(ops or ())], "--ops")
+    own, registered = _run_file(cases) if cases else (None, [])
     result = survey(
-        split_commas(selected) if selected else None,
-        split_commas(dtypes) if dtypes else DTYPES,
-        cases=_run_file(cases) if cases else None,
-        backends=split_commas(backends) or ("eager", "refs"),
+        selected or None,
+        split_commas(dtypes, "--dtype") or DTYPES,
+        cases=own,
+        backends=split_commas(backends, "--backend") or Defaults((*DEFAULT_BACKENDS, *registered)),
         device=device,
         out=out,
         scheduler=scheduler,
@@ -102,29 +115,36 @@ def command(
     unexcused = sum(excuse(entries, row) is None for row in suspects)
     # One file may serve several selections, so its spare entries matter only if the gate fails.
     notes = unused(entries, suspects) if unexcused else []
+    objections = result.objections(known)
     if json:
         header = {"environment": result.environment, "selection": result.selection}
         rows = {"summary": result.summary(), "rows": list(records(frame))}
-        print_json({"ok": not unexcused, "notes": notes, **header, **rows})
+        print_json({**gate_fields(objections), "notes": notes, **header, **rows})
     else:
         print_text(result)
         if known:
             print_text(f"\n{len(suspects) - unexcused} of {len(suspects)} rows not ok are known")
         for note in notes:
             print_text(note)
-    exit_if_not_ok(not unexcused, check)
+    enforce(objections, check)
 
 
-def _run_file(path: Path) -> Any:
-    """The file's CASES, if it has any. It can import its neighbours, as a script can."""
-    sys.path.append(str(path.resolve().parent))
+def _run_file(path: Path) -> tuple[Any, list[str]]:
+    """The file's CASES, if it has any, and the backends that it registers."""
+    from accuracy.oracle.rules.custom import registered_rules
+    from accuracy.studies.cluster.scripts import run_script
+
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            defined = runpy.run_path(str(path))
-    except Exception as error:
+        defined = run_script(path).names
+    except (Exception, SystemExit) as error:
         raise AccuracyError(f"{path} failed: {describe(error)}") from error
+    registered = list(registered_backends())
     names = {name.lower() for name in defined if not name.startswith("__")}
-    # Without this, a slip would quietly start a survey of every operator.
-    if "CASES" not in defined and (not names or "cases" in names):
-        raise AccuracyError(f"{path} defines no CASES; add CASES = {{name: (fn, inputs)}}")
-    return defined.get("CASES")
+    # Without this, a slip would quietly survey other things than the file's.
+    if defined.get("CASES") is None and (
+        "cases" in names or not (registered or registered_rules())
+    ):
+        raise AccuracyError(
+            f"{path} defines no CASES and registers no backend; add CASES = {{name: (fn, inputs)}}"
+        )
+    return defined.get("CASES"), registered

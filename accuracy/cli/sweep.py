@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from accuracy.cli._output import Json, exit_if_not_ok, print_json, print_text
-from accuracy.cli.compare import _backends
+from accuracy.cli._backends import chosen_backends
+from accuracy.cli._output import Json, enforce, gate_fields, print_json, print_text
+from accuracy.cli._session import INTERRUPTED, current
 from accuracy.errors import AccuracyError
 
 if TYPE_CHECKING:
     from accuracy.studies.sweep.result import Sweep
-
-INTERRUPTED = 130
 
 Limit = Annotated[str | None, typer.Option(metavar="NUMBER", help="Inclusive; 0x1p-3 also works.")]
 
@@ -52,18 +50,20 @@ def command(
     ] = False,
 ) -> None:
     """Measure an elementwise function at every value of a format."""
+    chosen = chosen_backends(function, backends or [])
+
     from accuracy.inputs.expressions import parse_function
-    from accuracy.studies.store import save
+    from accuracy.studies.store import require_replaceable, save
     from accuracy.studies.sweep.run import sweep
 
     if max_ulp is not None and not max_ulp >= 0:
         raise AccuracyError(f"--max-ulp must be 0 or more, not {max_ulp}")
     if out:
-        _require_writable(out)
+        require_replaceable(out, "sweep")
     result = sweep(
         parse_function(function),
         dtype,
-        _backends(backends or []),
+        chosen,
         _number(low, "--low"),
         _number(high, "--high"),
         samples,
@@ -74,23 +74,16 @@ def command(
         workers=workers,
         scheduler=scheduler,
     )
-    ok = _is_within(result, max_ulp)
+    objections, verdict = result.objections(max_ulp), result.verdict(max_ulp)
     if json:
-        print_json({"ok": ok, **_described(result)})
+        print_json({**gate_fields(objections), "verdict": verdict, **_described(result)})
     else:
-        print_text(result)
-    if out:
+        print_text(f"{result}\n{verdict}" if check else result)
+    if out and not current().is_probe:
         save(result, out)
     if result.partial and all(errors.status != "error" for errors in result.backends.values()):
         raise typer.Exit(INTERRUPTED)
-    exit_if_not_ok(ok, check)
-
-
-def _require_writable(path: Path) -> None:
-    """Find out before a long sweep, not after it."""
-    folder = next(folder for folder in path.resolve().parents if folder.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise AccuracyError(f"cannot write {path}; give --out a file's name in a writable folder")
+    enforce(objections, check)
 
 
 def _number(text: str | None, option: str) -> float | None:
@@ -102,20 +95,6 @@ def _number(text: str | None, option: str) -> float | None:
         raise AccuracyError(
             f"{option} must be a number such as -2.5 or 0x1p-3, not {text!r}"
         ) from None
-
-
-def _is_within(result: Sweep, max_ulp: float | None) -> bool:
-    from accuracy.floats import format_of
-
-    dtype, limit = result.output_dtype, max_ulp
-    if limit is None:
-        inexact = dtype.is_floating_point or dtype.is_complex
-        limit = (4 if format_of(dtype).bits >= 32 else 1) if inexact else 0
-    return not result.partial and all(
-        errors.status == "skipped"
-        or (errors.status == "ran" and not errors.unknown and errors.max_ulp <= limit)
-        for errors in result.backends.values()
-    )
 
 
 def _described(result: Sweep) -> dict[str, Any]:

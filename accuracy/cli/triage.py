@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from accuracy.cli._output import Check, Json, exit_if_not_ok, print_json, print_text, split_commas
+from accuracy.cli._backends import any_advertised
+from accuracy.cli._output import (
+    Check,
+    Json,
+    enforce,
+    gate_fields,
+    print_json,
+    print_text,
+    split_commas,
+)
+from accuracy.cli._session import continue_in_child
 from accuracy.errors import AccuracyError
 
 if TYPE_CHECKING:
@@ -38,23 +48,27 @@ def command(
 
     if backends and not replay:
         raise AccuracyError("--backends applies to replays; add --replay")
+    names = split_commas(backends, "--backend")
+    if any_advertised(names):
+        continue_in_child()
     failures = read_log(*logs)
     replays = None
     if replay:
         from accuracy.studies.replay import replay_all
 
-        replays = replay_all(failures, split_commas(backends) or None)
+        replays = replay_all(failures, names or None)
     if as_json:
         print_json(_report(failures, replays))
     else:
         print_text(failures if replays is None else f"{failures}\n\nReplays\n{replays}")
-    exit_if_not_ok(not failures, check)
+    enforce(failures.objections(), check)
 
 
 def _report(failures: Failures, replays: Replays | None) -> dict[str, Any]:
     """Groups and replays name their failures by position in the list of failures."""
     position = {id(failure): index for index, failure in enumerate(failures)}
     report: dict[str, Any] = {
+        **gate_fields(failures.objections()),
         "failures": [failure.to_dict() for failure in failures],
         "reported": failures.reported,
         "notes": failures.notes,

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 from IPython.display import display
 
 from accuracy.errors import AccuracyError
-from accuracy.tables import html_table, text_table
+from accuracy.gate import Outcome, objections_to
+from accuracy.tables import html_table, printable, text_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,7 +51,7 @@ class Finding:
         return {True: "#0072b2", False: "#c24e00", None: "#6b737c"}[self.ok]
 
     def __repr__(self) -> str:
-        return f"{self.label}: {self.text}"
+        return printable(f"{self.label}: {self.text}")
 
     def _repr_html_(self) -> str:
         style = (
@@ -89,7 +90,7 @@ def verdicts(comparison: Comparison, *, of: str = "") -> None:
     for label, each in comparison.items():
         text = f"`{label}` is `{each.verdict}` {of}".rstrip()
         if not each.count:
-            text += f": {each.reason.rstrip('.')}"
+            text += f": {each.reason.rstrip('.') or 'there are no elements'}"
         elif each.special_mismatches:
             text += f", with {each.special_mismatches:,} wrong NaN or infinite values"
         elif not each.max_ulp:
@@ -103,8 +104,10 @@ def verdicts(comparison: Comparison, *, of: str = "") -> None:
             text += f". The budget is too wide to check {each.unconstrained:.0%} of the values"
         if each.causes:
             text += f". Cause: `{each.causes[0].name}` ({each.causes[0].evidence.rstrip('.')})"
-        unsure = each.verdict in ("skipped", "undecided") or (each.ok and each.unconstrained > 0.5)
-        finding(f"{text}.", ok=None if unsure else each.ok)
+        outcome = Outcome(label, each.verdict, count=each.count)
+        spared = each.verdict == "skipped" and label in comparison.optional
+        unsure = spared or (each.ok and each.unconstrained > 0.5)
+        finding(f"{text}.", ok=None if unsure else not objections_to([outcome]))
 
 
 def sample(name: str) -> Path:
@@ -125,7 +128,7 @@ class _Table:
     caption: str
 
     def __repr__(self) -> str:
-        return f"{self.caption}\n{text_table(self.header, self.rows)}".strip("\n")
+        return printable(f"{self.caption}\n{text_table(self.header, self.rows)}").strip("\n")
 
     def _repr_html_(self) -> str:
         return html_table(self.header, self.rows, self.caption)

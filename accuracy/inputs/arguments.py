@@ -1,4 +1,4 @@
-"""A function's inputs for the command line: read from files, or generated."""
+"""A function's parameters, and random inputs for them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +13,11 @@ from torch import Tensor
 
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, parse_dtype, round_to
-from accuracy.inputs.files import Unordered, order_is_unknown, read_tensors
-from accuracy.internals import tree_map_only
+from accuracy.inputs.binding import POSITIONAL
 
 MOST_ELEMENTS = 2**26
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+# What CUDA's elementwise kernels take.
+_MOST_DIMENSIONS = 25
 
 
 def _parameters(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -29,47 +27,11 @@ def _parameters(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _named_parameters(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def named_parameters(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     """torch keeps a stand-in with a signature for each of its built-in functions."""
     if inspect.isbuiltin(fn):
         fn = torch.overrides.get_testing_overrides().get(fn, fn)
     return _parameters(fn)
-
-
-def inputs_from_files(
-    fn: Callable[..., Any], paths: Sequence[Path], dtype: str | None = None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The positional inputs, each under a name for people, and the keyword ones.
-
-    Tensors named after parameters of `fn` go to those. Others are taken in their file's order.
-    """
-    found: dict[str, Any] = {}
-    doubt = None
-    for path in paths:
-        contents = read_tensors(path)
-        if isinstance(contents, Unordered):
-            doubt = order_is_unknown(path, contents)
-        if isinstance(contents, list):
-            lone = len(contents) == 1
-            contents = {path.name + ("" if lone else f"[{i}]"): x for i, x in enumerate(contents)}
-        for name, value in contents.items():
-            found[name if name not in found else f"{name} (input {len(found)})"] = value
-    if dtype is not None:
-        fmt = format_of(dtype)
-        found = tree_map_only(
-            Tensor, lambda x: round_to(x, fmt) if x.is_floating_point() else x, found
-        )
-    parameters = _named_parameters(fn)
-    if not set(found) <= set(parameters) or next(iter(parameters)) not in found:
-        if doubt:
-            raise doubt
-        return found, {}
-    positional = {}
-    for name, parameter in parameters.items():
-        if name not in found or parameter.kind not in _POSITIONAL:
-            break
-        positional[name] = found.pop(name)
-    return positional, found
 
 
 def generated_inputs(
@@ -116,6 +78,10 @@ def _shape(text: str) -> tuple[int, ...]:
     sizes = [part for part in re.split(r"[\s,x×]+", text.strip("()[] ").lower()) if part]
     if not all(re.fullmatch("[0-9]{1,18}", size) for size in sizes):
         raise AccuracyError(f"{text!r} is not a shape; write one such as 1024 or 64x128")
+    if len(sizes) > _MOST_DIMENSIONS:
+        raise AccuracyError(
+            f"the shape has {len(sizes)} dimensions; use at most {_MOST_DIMENSIONS}"
+        )
     shape = tuple(map(int, sizes))
     if math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
         raise AccuracyError(
@@ -128,7 +94,7 @@ def _arity(fn: Callable[..., Any], kwargs: Mapping[str, Any], example: Tensor) -
     required = [
         name
         for name, parameter in _parameters(fn).items()
-        if parameter.kind in _POSITIONAL and parameter.default is parameter.empty
+        if parameter.kind in POSITIONAL and parameter.default is parameter.empty
     ]
     if required:
         return len(set(required) - set(kwargs))

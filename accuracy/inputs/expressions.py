@@ -41,7 +41,7 @@ def parse_function(text: str) -> Callable[..., Any]:
         return _callable(_load(reference["home"], reference["name"]), text)
     try:
         tree = ast.parse(text, mode="eval").body
-    except (SyntaxError, ValueError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise AccuracyError(
             f"{text!r} is not a function; write a name such as gelu, an expression such as "
             "(1 - cos(x)) / x**2, or file.py:name"
@@ -55,7 +55,7 @@ def parse_function(text: str) -> Callable[..., Any]:
     source = f"lambda {', '.join(variables)}: ({text}\n)" if variables else text
     try:
         found = eval(compile(source, "<expression>", "eval"), dict(_namespace()))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise AccuracyError(f"cannot evaluate {text!r}: {describe(error)}") from error
     if variables or isinstance(tree, ast.Lambda):
         found.__name__ = found.__qualname__ = text
@@ -97,7 +97,7 @@ def _load(home: str, name: str) -> Any:
     try:
         module = _run_file(Path(home).resolve()) if is_file else import_module(home)
         return reduce(getattr, name.split("."), module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise AccuracyError(f"cannot load {name} from {home}: {describe(error)}") from error
     finally:
         sys.path.remove(folder)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import pickle
-import re
-import warnings
-import zipfile
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -17,21 +14,34 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError, describe
-
-Contents = list[Any] | dict[str, Any]
-
-_FORMATS = ".pt, .npy, .npz or .safetensors"
+from accuracy.inputs.pickles import load_tensors
+from accuracy.internals import tree_leaves
 
 
-class Unordered(dict[str, Any]):
-    """Named tensors whose file does not keep the order in which they were saved."""
+@dataclass(frozen=True)
+class Entry:
+    """One value of a file. `name` is None for one that was saved by position.
+
+    `value` is still an array if torch has no such type, and the error if it could not be read.
+    """
+
+    label: str
+    name: str | None
+    value: Any
+    #: A named number, string or the like, which may be an argument or only a remark.
+    is_setting: bool = False
 
 
-def order_is_unknown(path: str | Path, names: Iterable[str]) -> AccuracyError:
-    return AccuracyError(
-        f"{path} does not keep its tensors in order; list them as they are meant, "
-        f"such as {path}:{','.join(islice(names, 8))}"
-    )
+@dataclass(frozen=True)
+class TensorFile:
+    """A file's entries, those without a name first."""
+
+    path: Path
+    entries: tuple[Entry, ...]
+    #: The format keeps the order in which the entries were saved.
+    keeps_order: bool = True
+    #: The user listed the entries, as in `FILE:a,b`.
+    is_listed: bool = False
 
 
 def split_names(path: str | Path) -> tuple[Path, str | None]:
@@ -41,124 +51,120 @@ def split_names(path: str | Path) -> tuple[Path, str | None]:
     return (whole, None) if whole.exists() or not Path(file).is_file() else (Path(file), names)
 
 
-def read_tensors(path: str | Path) -> Contents:
-    """A file's tensors on the CPU: a dict if they have names, else a list.
+def read_tensors(path: str | Path) -> TensorFile:
+    """A file's values on the CPU. Its ending chooses NumPy's reader, safetensors' or torch's.
 
-    The format is recognised by the content, whatever the file is called. `FILE:a,b` takes only
-    the tensors with those names, in that order.
+    `FILE:a,b` takes only the values with those names, in that order.
     """
     file, names = split_names(path)
-    contents = _read(file)
+    whole = _read(file)
     if names is None:
-        return contents
-    named = contents if isinstance(contents, dict) else {str(i): x for i, x in enumerate(contents)}
+        return whole
+    named = {key(entry, place): entry for place, entry in enumerate(whole.entries)}
+    named |= {f"arr_{k}": entry for k, entry in list(named.items()) if entry.name is None}
     chosen = [name.strip() for name in names.split(",")]
     for name in chosen:
         if name not in named:
-            raise AccuracyError(f"{file} has no {name!r}; it has {', '.join(islice(named, 20))}")
-    if len(set(chosen)) < len(chosen):
-        return [named[name] for name in chosen]
-    return {name: named[name] for name in chosen}
+            held = listing(key(entry, place) for place, entry in enumerate(whole.entries))
+            raise AccuracyError(f"{file} has no {name!r}; it has {held}")
+    entries = tuple(replace(named[name], is_setting=False) for name in chosen)
+    return TensorFile(file, entries, is_listed=True)
 
 
-def _read(path: Path) -> Contents:
+def key(entry: Entry, place: int) -> str:
+    """What `FILE:...` calls an entry."""
+    return str(place) if entry.name is None else entry.name
+
+
+def listing(names: Iterable[str]) -> str:
+    return ", ".join(islice(names, 20))
+
+
+def _read(path: Path) -> TensorFile:
+    library, reader = _READERS.get(path.suffix.lower(), ("torch.load", _torch))
     try:
-        contents = _reader(path)(path)
+        if not path.stat().st_size and path.is_file():
+            raise AccuracyError(f"{path} is empty; save or copy it again")
+        unnamed, named = reader(path)
     except AccuracyError:
         raise
-    except OSError as error:
-        raise AccuracyError(f"cannot read {path}: {error.strerror or describe(error)}") from error
     except Exception as error:
+        if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
+            raise AccuracyError(f"cannot read {path}: {error.strerror or error}") from error
         raise AccuracyError(
-            f"{path} is damaged or cut short ({describe(error)}); save or copy it again"
+            f"{path} is damaged or cut short, or is not a tensor file that {library} reads "
+            f"({describe(error)[:200]}); check its ending (.npy, .npz, .safetensors or .pt), "
+            "unpack it, or fetch it if it is a Git LFS pointer"
         ) from error
-    if not contents:
+    lone = len(unnamed) + len(named) == 1
+    entries = [
+        Entry(path.name + ("" if lone else f"[{place}]"), None, _converted(value))
+        for place, value in enumerate(unnamed)
+    ]
+    for name, value in named.items():
+        entries.append(Entry(name, name, _converted(value), _is_setting(value) and not lone))
+    if not entries:
         raise AccuracyError(f"{path} holds no tensors")
-    return contents
+    return TensorFile(path, tuple(entries), keeps_order=reader is not _safetensors)
 
 
-def _reader(path: Path) -> Callable[[Path], Contents]:
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, np.ndarray):  # NumPy makes an array of any number or string
+        return not value.ndim or value.dtype.kind in "SUMm"
+    return not any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
+
+
+def _converted(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind == "U" and not value.ndim:
+        return value.item()
+    try:
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), copy=False))
+    except TypeError:
+        return value
+
+
+_Contents = tuple[list[Any], dict[str, Any]]
+
+
+def _numpy(path: Path) -> _Contents:
+    def unless_pickled(load: Callable[[], Any]) -> Any:
+        try:
+            return load()
+        except ValueError as error:
+            if not str(error).startswith("Object arrays"):
+                raise
+            return AccuracyError(
+                f"{path} holds pickled Python objects, which could run code; save plain arrays"
+            )
+
     with path.open("rb") as file:
-        head = file.read(64)
-    if head.startswith(b"\x93NUMPY"):
-        return _npy
-    if head.startswith(b"PK"):
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-        if any(name.endswith("constants.pkl") for name in names):
-            raise AccuracyError(f"{path} is a TorchScript module; save its tensors with torch.save")
-        if any(name.endswith("data.pkl") for name in names):
-            return _torch
-        if all(name.endswith(".npy") for name in names):
-            return _npz
-    elif head[8:9] == b"{":
-        return _safetensors
-    elif head.startswith(b"\x80"):
-        return _torch
-    elif head.startswith(b"version https://git-lfs"):
-        raise AccuracyError(f"{path} is a Git LFS pointer; fetch the data with `git lfs pull`")
-    found = "is empty" if not head else "is not a tensor file"
-    raise AccuracyError(f"{path} {found}; give a {_FORMATS} file, unpacked")
+        loaded = unless_pickled(lambda: np.load(file, allow_pickle=False))
+        if not isinstance(loaded, Mapping):
+            return [loaded], {}
+        named = {name: unless_pickled(partial(loaded.__getitem__, name)) for name in loaded}
+    unnamed: list[Any] = []
+    while f"arr_{len(unnamed)}" in named:
+        unnamed.append(named.pop(f"arr_{len(unnamed)}"))
+    return unnamed, named
 
 
-def _from_array(array: np.ndarray, path: Path) -> Tensor:
-    if array.dtype.kind == "V" and array.dtype.names is None:
-        raise AccuracyError(
-            f"{path} holds raw {array.itemsize}-byte values, as NumPy saves bfloat16 and float8, "
-            "which does not say their type; save them as float32, or use .safetensors or .pt"
-        )
-    try:
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-    except TypeError as error:
-        raise AccuracyError(f"{path} holds {array.dtype} values; torch has no such type") from error
-
-
-def _load_numpy(path: Path, read: Callable[[Any], Contents]) -> Contents:
-    try:
-        with path.open("rb") as file:
-            return read(np.load(file, allow_pickle=False))
-    except ValueError as error:
-        if "allow_pickle" not in str(error):
-            raise
-        raise AccuracyError(
-            f"{path} holds pickled Python objects, which could run code; save plain arrays"
-        ) from error
-
-
-def _npy(path: Path) -> Contents:
-    return _load_numpy(path, lambda array: [_from_array(array, path)])
-
-
-def _npz(path: Path) -> Contents:
-    def read(archive: Any) -> Contents:
-        tensors = {name: _from_array(archive[name], path) for name in archive.files}
-        unnamed = [f"arr_{index}" for index in range(len(tensors))]
-        return [tensors[name] for name in unnamed] if set(unnamed) == set(tensors) else tensors
-
-    return _load_numpy(path, read)
-
-
-def _safetensors(path: Path) -> Contents:
+def _safetensors(path: Path) -> _Contents:
     from safetensors.torch import load_file
 
-    tensors = load_file(path)
-    names = sorted(tensors, key=lambda name: (len(name), name))
-    # Names such as input_0 and input_1, or a and b, give the order themselves.
-    numbered = len({re.sub(r"\d+$", "#", name) for name in names}) <= 1
-    lettered = all(len(name) == 1 for name in names) and "".join(names).lower() in ascii_lowercase
-    return (dict if numbered or lettered else Unordered)({name: tensors[name] for name in names})
+    return [], dict(sorted(load_file(path).items()))
 
 
-def _torch(path: Path) -> Contents:
-    try:
-        with path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the pickle protocol, before a refusal
-            loaded = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise AccuracyError(
-            f"{path} holds objects other than tensors, which could run code; "
-            "save tensors (not arrays or modules), or lists or dicts of them, with torch.save"
-        ) from error
+def _torch(path: Path) -> _Contents:
+    loaded = load_tensors(path)
     if isinstance(loaded, Mapping):
-        return {str(name): value for name, value in loaded.items()}
-    return list(loaded) if isinstance(loaded, list | tuple) else [loaded]
+        return [], {str(name): value for name, value in loaded.items()}
+    return list(loaded) if isinstance(loaded, list | tuple) else [loaded], {}
+
+
+_READERS: dict[str, tuple[str, Callable[[Path], _Contents]]] = {
+    ".npy": ("NumPy", _numpy),
+    ".npz": ("NumPy", _numpy),
+    ".safetensors": ("safetensors", _safetensors),
+}

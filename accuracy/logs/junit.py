@@ -28,7 +28,7 @@ class JUnitReader:
         self._ready: list[str | int] = []
         self._header = ""
         self._failed = self._passing_on = False
-        self._count = 0
+        self._count = self._cases = self._skipped = 0
         self._parser = expat.ParserCreate("utf-8")
         self._parser.StartElementHandler = self._start
         self._parser.EndElementHandler = self._end
@@ -61,13 +61,17 @@ class JUnitReader:
             rest = data[max(0, self._parser.ErrorByteIndex - fed) :].decode(errors="ignore")
             for text in (part for parts in ([rest], pieces) for part in parts):
                 yield html.unescape(text.replace("<testcase", f"\n{_SEPARATOR}\n"))
-        yield f"\nFAILED (failures={self._count})\n"
+        ending = f"FAILED (failures={self._count})" if self._count else "OK"
+        yield f"\nRan {max(0, self._cases - self._skipped)} tests in 0s\n{ending}\n"
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         if tag == "testcase":
             test = " ".join(attributes.get("name", "").split())
             suite = re.sub(r"[^\w.]", "_", attributes.get("classname", ""))
             self._header, self._failed = f"FAIL: {test} ({suite or '_'})", False
+            self._cases += attributes.get("status") not in ("notrun", "disabled")
+        elif tag == "skipped":
+            self._skipped += 1
         elif tag in ("failure", "error"):
             self._count += not self._failed
             self._failed = self._passing_on = True

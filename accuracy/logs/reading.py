@@ -17,6 +17,8 @@ from accuracy.logs.scanner import Scanner
 _PIECE = 2**18
 _MAX_NOTES = 20
 
+_Document = tuple[str | None, Iterator[str]]
+
 
 def read_log(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Failures:
     """The distinct numerical failures in logs: text, JUnit XML, archives, folders, or "-" for
@@ -37,7 +39,7 @@ def read_log(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Fai
             )
     notes: list[str] = []
     unpacker = Unpacker(notes)
-    return _read((document for each in paths for document in unpacker.documents(each)), notes)
+    return _read(((os.fsdecode(each), unpacker.documents(each)) for each in paths), notes)
 
 
 def parse_log(text: str) -> Failures:
@@ -56,11 +58,14 @@ def parse_log(text: str) -> Failures:
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     starts = range(text.startswith("\ufeff"), len(text), _PIECE)
     pieces = (newlines.decode(text[i : i + _PIECE], i + _PIECE >= len(text)) for i in starts)
-    return _read([(None, pieces)], [])
+    return _read([("the log", [(None, pieces)])], [])
 
 
-def _read(documents: Iterable[tuple[str | None, Iterator[str]]], notes: list[str]) -> Failures:
-    sightings = Sightings()
+def _scan(
+    path: str, documents: Iterable[_Document], sightings: Sightings, notes: list[str]
+) -> list[str]:
+    """Read what one path holds, and say what keeps it from showing that its tests passed."""
+    doubts, passed = [], 0
     for name, pieces in documents:
         source = name and _printable(name)
         start, pieces = with_start(pieces, 8192)
@@ -69,7 +74,24 @@ def _read(documents: Iterable[tuple[str | None, Iterator[str]]], notes: list[str
             text = JUnitReader(source or "the log", notes).read(pieces)
         elif is_json(start):
             text = unfold(pieces)
-        Scanner(source, sightings).read(text)
+        scanner = Scanner(source, sightings)
+        scanner.read(text)
+        passed += scanner.runs.passed
+        if scanner.runs.failed:
+            doubts.append(f"{name or path} counts {plural(scanner.runs.failed, 'failed test')}")
+        elif scanner.runs.unfinished:
+            doubts.append(f"{name or path} is cut short, or its test run did not finish")
+    if not (doubts or passed):
+        doubts.append(f"{path} shows no finished run in which a test passed")
+    return doubts
+
+
+def _read(paths: Iterable[tuple[str, Iterable[_Document]]], notes: list[str]) -> Failures:
+    sightings = Sightings()
+    doubts = [doubt for path in paths for doubt in _scan(*path, sightings, notes)]
+    if sightings.reported and not doubts:
+        doubts.append(f"the log counts {plural(sightings.reported, 'failed test')}")
+    doubts = [*notes, *doubts][:_MAX_NOTES]  # so far, the notes are of what could not be read
     failures, reported = sightings.failures(), sightings.reported
     if len(notes) > _MAX_NOTES:
         notes[_MAX_NOTES:] = [f"{len(notes) - _MAX_NOTES} more files were not read in full."]
@@ -95,7 +117,8 @@ def _read(documents: Iterable[tuple[str | None, Iterator[str]]], notes: list[str
         )
     if not failures:
         notes.insert(0, "The log holds no numerical failure in a known wording.")
-    return Failures(failures, reported or None, tuple(map(_printable, notes)))
+    texts = (tuple(map(_printable, each)) for each in (notes, doubts))
+    return Failures(failures, reported or None, *texts)
 
 
 def _printable(text: str) -> str:

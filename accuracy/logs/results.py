@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, overload
 
+from accuracy.gate import Gated
 from accuracy.logs.failure import Failure
 from accuracy.tables import html_table, text_table
 
@@ -39,7 +40,7 @@ class Group:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Failures(Sequence[Failure]):
+class Failures(Sequence[Failure], Gated):
     """The distinct numerical failures of a log, in order of first appearance."""
 
     failures: tuple[Failure, ...] = ()
@@ -47,6 +48,8 @@ class Failures(Sequence[Failure]):
     reported: int | None = None
     #: What a reader should know: failures that are missing, files that were cut off.
     notes: tuple[str, ...] = ()
+    #: What keeps the log from showing that its tests ran to the end and passed.
+    doubts: tuple[str, ...] = ()
 
     @overload
     def __getitem__(self, index: int) -> Failure: ...
@@ -54,7 +57,7 @@ class Failures(Sequence[Failure]):
     def __getitem__(self, index: slice) -> Failures: ...
     def __getitem__(self, index: int | slice) -> Failure | Failures:
         if isinstance(index, slice):
-            return Failures(self.failures[index])
+            return Failures(self.failures[index], doubts=tuple(self.objections()))
         return self.failures[index]
 
     def __len__(self) -> int:
@@ -65,6 +68,11 @@ class Failures(Sequence[Failure]):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Failures | list | tuple) and self.failures == tuple(other)
+
+    def objections(self) -> list[str]:
+        """Its numerical failures, and whatever else keeps it from showing a run that passed."""
+        found = [f"the log holds {plural(len(self), 'numerical failure')}"] if self else []
+        return [*found, *self.doubts]
 
     def by_operator(self) -> tuple[Group, ...]:
         """A group for each operator, largest first."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from accuracy.logs import landmarks
+from accuracy.logs import landmarks, runs
 from accuracy.logs.dialects import dynamo, flash_attention
 from accuracy.logs.dialects.base import Dialect, Fields, Phrase, Role
 from accuracy.logs.landmarks import Kind, Landmark
@@ -58,13 +58,16 @@ class Scanner:
         #: The last line that was not about a passing test.
         self._busy = 0
         self._prompt: Line | None = None
+        self.runs = runs.Runs()
 
     def read(self, pieces: Iterable[str | int]) -> None:
-        keywords = (*_SENTENCES, *landmarks.KEYWORDS)
+        keywords = (*landmarks.KEYWORDS, *_SENTENCES)
         name, mend = self._source or "the log", Unwrapper(_SENTENCES, dynamo.WHOLE_LINE).mend
-        for number, text in relevant_lines(pieces, keywords, name, mend):
+        for number, text in relevant_lines(pieces, (*keywords, *runs.KEYWORDS), name, mend):
+            self.runs.see(text)
             # Most of a long log is passing tests, which matter only if they end a section.
-            if self._sections or len(text) > 400 or not landmarks.passed(text):
+            matters = self._sections or len(text) > 400 or not landmarks.passed(text)
+            if matters and any(word in text for word in keywords):
                 self._read_line(clean(number, text))
         for worker in list(self._sections):
             self._close(worker)

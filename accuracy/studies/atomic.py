@@ -6,9 +6,12 @@ import hashlib
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from accuracy.errors import AccuracyError
 
@@ -38,14 +41,47 @@ def replacing(path: StrPath) -> Iterator[Path]:
             shutil.copymode(target, temporary)
         temporary.replace(target)
     except OSError as error:
-        problem = error.strerror or error
-        raise AccuracyError(f"cannot write {path}: {problem}; choose another place") from error
+        raise _unwritable(path, error) from error
     finally:
         with suppress(OSError):
             temporary.unlink()
 
 
-def remove_leftovers(target: Path) -> None:
+def require_writable(path: Path) -> None:
+    """Find out before the work, and not after it, whether a file can be put there."""
+    try:
+        folder = next(folder for folder in path.resolve().parents if folder.exists())
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+@contextmanager
+def locked(path: Path, writer: str) -> Iterator[None]:
+    """Keep other processes from writing `path`. `writer` says what such a process would be."""
+    require_writable(path)
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise AccuracyError(
+            f"another {writer} is writing {path}; wait, or choose another"
+        ) from None
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    try:
+        _remove_leftovers(path)
+        yield
+    finally:
+        lock.release()
+
+
+def _unwritable(path: StrPath, error: OSError) -> AccuracyError:
+    return AccuracyError(f"cannot write {path}: {error.strerror or error}; choose another place")
+
+
+def _remove_leftovers(target: Path) -> None:
     """Delete the temporary files of writers that were killed. No live one may be at work."""
     for leftover in target.parent.glob(f"{_prefix(target)}.*.tmp"):
         leftover.unlink(missing_ok=True)

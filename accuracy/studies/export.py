@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 from xml.etree import ElementTree
 
-from accuracy.studies.atomic import StrPath, replacing
+from accuracy.errors import AccuracyError
+from accuracy.studies.atomic import StrPath, as_path, replacing, require_writable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,6 +63,26 @@ def write_text(text: str, path: StrPath | None) -> str:
         with replacing(path) as temporary:
             temporary.write_text(text, "utf-8", errors="backslashreplace", newline="")
     return text
+
+
+def require_same_export(path: StrPath | None, start: str) -> None:
+    """Refuse a place that cannot be written, or a file that does not begin as the export will."""
+    if path is None:
+        return
+    file = as_path(path)
+    require_writable(file)
+    if file.is_file():
+        with file.open(encoding="utf-8-sig", errors="replace") as text:
+            if text.read(len(start)) not in ("", start):
+                raise AccuracyError(
+                    f"the output would overwrite {path}, which is no export of this kind; choose "
+                    "another file, or delete that one"
+                )
+
+
+def junit_start(name: str) -> str:
+    """What every JUnit file of that name begins with."""
+    return junit_text(name, ()).partition(" tests=")[0]
 
 
 def records(frame: pd.DataFrame) -> Iterator[dict[str, Any]]:

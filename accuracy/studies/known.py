@@ -12,12 +12,15 @@ from typing import Any
 
 from accuracy.errors import AccuracyError
 from accuracy.floats.formats import dtype_name, parse_dtype
+from accuracy.gate import JUDGED
 from accuracy.studies.atomic import StrPath, as_path
 from accuracy.verdict.results import VERDICTS
 
 _PATTERNS = ("op", "case", "dtype", "backend", "verdict", "cause")
 _KEYS = (*_PATTERNS, "max_ulp", "reason")
 _VERDICTS = (*VERDICTS, "vanished")
+# What an entry covers unless it names verdicts. A sweep's rows have figures and "ran".
+_NUMERICAL = (*JUDGED, "ran")
 _MOST_BYTES = 2**24
 
 
@@ -30,16 +33,24 @@ class Known:
     reason: str
 
     def covers(self, row: Mapping[str, Any]) -> bool:
+        if "verdict" not in self.patterns and row["verdict"] not in _NUMERICAL:
+            return False
         error = row.get("max_ulp")
         if self.max_ulp is not None and (error is None or error > self.max_ulp):
             return False
         return all(
-            any(row.get(name) == p or fnmatchcase(row.get(name) or "", p) for p in patterns)
+            any(text == p or fnmatchcase(text, p) for p in patterns for text in _texts(row, name))
             for name, patterns in self.patterns.items()
         )
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {'|'.join(each)}" for name, each in self.patterns.items())
+
+
+def _texts(row: Mapping[str, Any], name: str) -> list[str]:
+    """A row about a part of a case, such as one output, also answers to the whole case's name."""
+    whole = [row["whole"]] if name == "case" and "whole" in row else []
+    return [row.get(name) or "", *whole]
 
 
 def excuse(entries: Sequence[Known], row: Mapping[str, Any]) -> str | None:
@@ -67,7 +78,9 @@ def read_known(path: StrPath | None) -> list[Known]:
         raise AccuracyError(f"cannot read {path}: {error.strerror}; check the path") from error
     except UnicodeError as error:
         raise AccuracyError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError as error:
+        raise AccuracyError(f"{path} is nested too deeply; an entry is a flat table") from error
+    except ValueError as error:
         raise AccuracyError(f"{path} is not valid TOML: {error}") from error
     entries = document.pop("known", [])
     entries = [entries] if isinstance(entries, dict) else entries
@@ -80,6 +93,8 @@ def read_known(path: StrPath | None) -> list[Known]:
             known.append(_entry(entry))
         except AccuracyError as error:
             raise AccuracyError(f"{path}, entry {number}: {error}") from None
+        except RecursionError:  # dotted keys nest without limit, and are quoted in messages
+            raise AccuracyError(f"{path}, entry {number} is nested too deeply") from None
     return known
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch.utils._pytree import tree_leaves
 
 from accuracy.errors import AccuracyError
-from accuracy.tables import html_table, text_table
+from accuracy.gate import OK, Gated, Outcome, objections_to
+from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.deferred import Deferred
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Cause:
     evidence: str
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.evidence}"
+        return printable(f"{self.name}: {self.evidence}")
 
 
 def _figure(name: str) -> Any:
@@ -99,7 +100,7 @@ class Measurement:
 
     @property
     def ok(self) -> bool:
-        return self.verdict in VERDICTS[:2]
+        return self.verdict in OK
 
     @property
     def ran(self) -> bool:
@@ -156,7 +157,7 @@ class Measurement:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Gated):
     """Every backend measured against the precise result. Index it by a backend's label."""
 
     measurements: Mapping[str, Measurement]
@@ -166,6 +167,8 @@ class Comparison:
     name: str = ""
     #: Copies of the input tensors, flat.
     inputs: tuple[Any, ...] = ()
+    #: The backends that nobody asked for. A file that does not say gets the default one.
+    optional: tuple[str, ...] = ("refs",)
 
     def __getitem__(self, label: str) -> Measurement:
         if label not in self.measurements:
@@ -188,10 +191,10 @@ class Comparison:
     def items(self) -> ItemsView[str, Measurement]:
         return self.measurements.items()
 
-    @property
-    def ok(self) -> bool:
-        """Whether every backend is ok or skipped."""
-        return all(m.ok or m.verdict == "skipped" for m in self.values())
+    def objections(self) -> list[str]:
+        """The backends that are not ok, and those that were asked for but not judged."""
+        outcomes = (Outcome(label, m.verdict, m.reason, m.count) for label, m in self.items())
+        return objections_to(outcomes, self.optional)
 
     @property
     def torch_distance(self) -> float | None:
@@ -226,7 +229,7 @@ class Comparison:
 def _as_text(measurements: list[Measurement], title: str) -> str:
     table = text_table(("backend", *_SHOWN), (m._cells() for m in measurements))
     notes = (f"{m.backend}: {note}" for m in measurements for note in m._notes())
-    return "\n".join(filter(None, (title, table, *notes)))
+    return printable("\n".join(filter(None, (title, table, *notes))))
 
 
 def _as_html(measurements: list[Measurement], title: str) -> str:

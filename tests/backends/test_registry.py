@@ -17,13 +17,25 @@ def test_a_registered_backend_is_prepared_with_the_function_and_its_inputs():
     assert (seen[0][0], seen[0][1][0].tolist()) == (torch.exp, [1, 1, 1])
 
 
-def test_a_backend_that_declines_is_skipped():
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_backend_that_declines_is_skipped(isolate):
     def prepare(fn, inputs):
         raise NotImplementedError("no exp on this chip")
 
-    accuracy.register_backend("declining", prepare)
+    accuracy.register_backend("declining", prepare, isolate=isolate)
     found = verdict_of("declining")
     assert (found.verdict, "no exp on this chip" in found.reason) == ("skipped", True)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+@pytest.mark.parametrize("fault", [NotImplementedError, ModuleNotFoundError])
+def test_what_a_backend_raises_as_it_runs_is_an_error(fault, isolate):
+    def kernel(x):
+        raise fault("half way")
+
+    accuracy.register_backend("stumbling", lambda fn, inputs: kernel, isolate=isolate)
+    found = verdict_of("stumbling")
+    assert (found.verdict, found.reason) == ("error", f"{fault.__name__}: half way")
 
 
 def test_a_prepare_that_returns_nothing_is_an_error():

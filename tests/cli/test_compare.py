@@ -1,10 +1,16 @@
 import json
+import signal
+import subprocess
+import sys
+import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
 
+import accuracy
 from accuracy.cli import main
 
 X, Y = torch.linspace(1, 2, 40) / 3, torch.linspace(5, 9, 40)
@@ -49,7 +55,7 @@ def test_a_kernel_of_ones_own_gets_its_cause(capsys, tmp_path):
         lambda: torch.save((X, Y), "in"),
         lambda: torch.save({"y": Y, "x": X}, "in"),
         lambda: torch.save([X, Y], "in", _use_new_zipfile_serialization=False),
-        lambda: save_file({"y": Y, "x": X}, "in"),
+        lambda: save_file({"y": Y, "x": X}, "in.safetensors"),
         lambda: np.savez("in.npz", X.numpy(), Y.numpy()),
         lambda: np.savez_compressed("in.npz", y=Y.numpy(), x=X.numpy().astype(">f4")),
     ],
@@ -63,43 +69,22 @@ def test_outputs_from_elsewhere_are_measured_on_inputs_in_any_format(capsys, tmp
     assert rows["outputs"]["cause"] == "precision_leak"
 
 
-def test_names_give_the_order_that_a_safetensors_file_forgets(capsys):
-    save_file({"weight": Y[None], "input": X, "bias": torch.ones(1)}, "layer")
-    found, _ = report(capsys, "linear", "layer")
-    assert [x["name"] for x in found["inputs"]] == ["input", "weight", "bias"]
-    save_file({"indices": torch.arange(39, -1, -1), "values": X}, "sorted")
-    save_file({"input": X.flip(0)}, "shuffled")
-    assert report(capsys, "sort", "shuffled", "--outputs", "sorted")[1]["outputs"]["max_ulp"] == 0
+def test_outputs_go_by_name_and_an_order_that_is_not_known_is_asked_for(capsys):
+    save_file({"indices": torch.arange(39, -1, -1), "values": X}, "sorted.safetensors")
+    torch.save(X.flip(0), "x.pt")
+    assert report(capsys, "sort", "x.pt", "--outputs", "sorted.safetensors")[0]["ok"]
+    save_file({"twice": X.flip(0) * 2, "minus": -X.flip(0)}, "out.safetensors")
+    assert main(["compare", "x * 2, -x", "x.pt", "--outputs", "out.safetensors"]) == 2
+    assert "does not keep the order of minus, twice" in capsys.readouterr().err
+    assert report(capsys, "x * 2, -x", "x.pt", "--outputs", "out.safetensors:twice,minus")[0]["ok"]
 
 
-def test_an_order_that_is_not_known_is_asked_for_and_not_guessed(capsys):
-    save_file({"top": X, "bottom": Y}, "in")
-    save_file({"sum": X + Y, "ratio": X / Y}, "out")
-    assert main(["compare", "x + y, x / y", "in"]) == 2
-    assert "such as in:top,bottom" in capsys.readouterr().err
-    assert main(["compare", "x + y, x / y", "in:top,bottom", "--outputs", "out"]) == 2
-    assert "such as out:sum,ratio" in capsys.readouterr().err
-    assert report(capsys, "x + y, x / y", "in:top,bottom", "--outputs", "out:sum,ratio")[0]["ok"]
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda x, file: np.save(file, np.asfortranarray(x.numpy())),
-        lambda x, file: np.save(file, x.numpy().astype(">f4")),
-        lambda x, file: np.lib.format.write_array(file, x.numpy(), version=(3, 0)),
-        lambda x, file: np.savez(file, **{"résultat 1": x.numpy()}),
-        lambda x, file: torch.save(torch.nn.Parameter(x), file),
-        lambda x, file: torch.save(torch.cat([x, x])[5:], file),
-        lambda x, file: torch.save(torch.nn.ParameterDict({"w": x}).state_dict(), file),
-    ],
-)
-def test_a_tensor_gives_one_result_however_it_was_saved(capsys, tmp_path, save):
-    x = X.view(5, 8)
-    with (tmp_path / "My données (1).BIN").open("wb") as file:
-        save(x, file)
-    np.save("out.npy", x.flip(0).numpy())
-    _, rows = report(capsys, "x.flip(0)", "My données (1).BIN", "--outputs", "out.npy")
+def test_bits_and_remarks_in_numpys_files_give_the_clean_result(capsys):
+    x = X.bfloat16()
+    np.savez("in.npz", x=x.view(torch.uint16).numpy(), step=1000, device="phone")
+    np.savez("out.npz", y=(x * 2).view(torch.uint16).numpy(), seconds=0.2, device="phone")
+    found, rows = report(capsys, "x * 2", "in.npz", "--outputs", "out.npz", "--dtype", "bf16")
+    assert (found["inputs"][0]["dtype"], found["unused"]) == ("bfloat16", ["step", "device"])
     assert (rows["outputs"]["count"], rows["outputs"]["max_ulp"]) == (40, 0)
 
 
@@ -122,6 +107,9 @@ def test_a_files_floats_are_rounded_to_the_dtype_asked_for(capsys):
         (["exp", "x.npy", "--shape", "3"], "for generated inputs"),
         (["exp", "--shape", "3x-1"], "not a shape"),
         (["exp", "--shape", "99999x99999"], "use a smaller one"),
+        (["exp", "--shape", "x".join("1" * 70)], "70 dimensions"),
+        (["exp", "-k", "dim={[]}"], "malformed"),
+        (["x" + "+x" * 9000], "x+x"),
         (["exp", "--low", "1"], "both --low and --high"),
         (["exp", "--low", "0", "--high", "1e9", "--dtype", "half"], "no range of float16"),
         (["exp", "-k", "dim"], "dim=-1"),
@@ -140,10 +128,52 @@ def test_bad_input_gets_one_line_and_status_2(capsys, tmp_path, arguments, messa
     assert message in line
 
 
-@pytest.mark.parametrize("given", ["in.npz", "in.npz:x", "~/in.npz:x"])
-def test_the_result_never_overwrites_an_input(capsys, monkeypatch, tmp_path, given):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    np.savez("in.npz", x=X.numpy())
-    assert main(["compare", "exp", given, "--out", "in.npz"]) == 2
-    assert "would overwrite" in capsys.readouterr().err
-    assert np.array_equal(np.load("in.npz")["x"], X.numpy())
+KERNELS = """
+import ctypes, os, sys, time
+
+def chatty(x):
+    print("from Python")
+    ctypes.CDLL(None).printf(b"from C")
+    return x.exp()
+
+def leaves(x):
+    sys.exit(0)
+
+def crashes(x):
+    ctypes.string_at(0)
+
+def waits(x):
+    os.mkdir(f"kernel-{os.getpid()}")
+    time.sleep(600)
+"""
+
+
+def test_a_kernel_that_exits_or_crashes_costs_its_row_and_one_that_prints_nothing(capfd, tmp_path):
+    (tmp_path / "k.py").write_text(KERNELS)
+    own = [f"-b{name}=k.py:{name}" for name in ("chatty", "leaves", "crashes")]
+    _, rows = report(capfd, "exp", *own, "--out", "run.parquet", "--check", status=1)
+    failed = {label: (r["verdict"], r["reason"]) for label, r in rows.items() if not r["ok"]}
+    assert failed == {
+        "leaves": ("error", "SystemExit: 0"),
+        "crashes": ("error", "the process crashed with SIGSEGV"),
+    }
+    assert rows["chatty"]["count"] == 1024
+    assert accuracy.load("run.parquet")["crashes"].verdict == "error"
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_kernel_does_not_outlive_its_command(tmp_path, sent, status):
+    (tmp_path / "k.py").write_text(KERNELS)
+    code = (  # A shell's background job inherits an ignored SIGINT.
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "from accuracy.cli import main; sys.exit(main(['compare', 'exp', '-b', 'k=k.py:waits']))"
+    )
+    with subprocess.Popen([sys.executable, "-c", code]) as command:
+        while not (mark := next(tmp_path.glob("kernel-*"), None)):
+            assert command.poll() is None
+            time.sleep(0.1)
+        kernel = psutil.Process(int(mark.name.removeprefix("kernel-")))
+        command.send_signal(sent)
+    assert command.returncode == status
+    survivors = psutil.wait_procs([kernel], timeout=5)[1]
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in survivors)

@@ -24,6 +24,23 @@ def test_help_lists_the_commands_and_loads_nothing_heavy():
         assert f"\n  {name} " in done.stdout
 
 
+def test_the_studies_start_without_what_windows_lacks(tmp_path):
+    code = """
+import os, sys, torch
+sys.modules["resource"] = None
+import accuracy, accuracy.display.reports.batch
+accuracy.explore
+del os.fork
+accuracy.save(accuracy.sweep(torch.neg, "half", low=1, high=2), "run")
+assert accuracy.diff("run", accuracy.load("run")).ok
+accuracy.survey("exp")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "AccuracyError: local workers need Linux or macOS" in done.stderr
+
+
 def test_the_manual_names_every_option():
     manual = "".join(
         (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8")

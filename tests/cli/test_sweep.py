@@ -24,6 +24,12 @@ def test_check_fails_beyond_the_limit(options, status, capsys):
     assert "all 10,609 pairs" in capsys.readouterr().out
 
 
+def test_a_sampled_sweep_says_so_in_its_verdict(capsys):
+    assert main(["sweep", "neg", "--dtype", "float64", "--samples", "100", "--check"]) == 0
+    verdict = capsys.readouterr().out.splitlines()[-1]
+    assert verdict == "ok: within 4 ULP on 100 samples (sampled: other inputs may be worse)"
+
+
 def test_ctrl_c_prints_the_partial_result_and_exits_as_interrupted(capsys, tmp_path):
     (tmp_path / "kernel.py").write_text("def stop(x):\n    raise KeyboardInterrupt\n")
     assert main(["sweep", "exp", *RANGE, "-b", f"stop={tmp_path}/kernel.py:stop"]) == 130

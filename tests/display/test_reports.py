@@ -15,6 +15,7 @@ import accuracy
 from accuracy.cli import main
 from accuracy.display.notebook import DATA_FOLDER, keep, table
 from accuracy.errors import AccuracyError
+from accuracy.studies.atomic import locked
 
 FINDING = """
 import pandas as pd
@@ -160,7 +161,8 @@ for step in range(3):
     ],
 )
 def test_an_exit_fails_a_notebook_that_has_cells_left(tmp_path, write_notebook, cells, early):
-    notebook = write_notebook(tmp_path / "mine.ipynb", *cells)
+    passes = "from accuracy.display.notebook import finding; finding('fine', ok=True)"
+    notebook = write_notebook(tmp_path / "mine.ipynb", passes, *cells)
     assert main(["report", str(notebook), "--out", str(tmp_path / "out"), "--check"]) == early
     for name in ("index.html", "mine.html"):
         assert ("1 code cell did not run" in page(tmp_path / "out" / name).text) == early
@@ -179,6 +181,47 @@ for place, name in enumerate(["t", "t", "T", "t-2"]):
         files = (tmp_path / "out/mine-data").iterdir()
         kept = {path.stem: pd.read_csv(path).place.item() for path in files}
         assert kept == {"t": 0, "t-2": 1, "T-3": 2, "t-2-2": 3}
+
+
+def test_a_rerun_deletes_only_the_data_that_it_wrote(tmp_path, write_notebook):
+    keeps = """
+import pandas as pd
+from accuracy.display.notebook import keep
+keep(pd.DataFrame({"a": [1]}), name)
+"""
+    notebook = write_notebook(tmp_path / "mine.ipynb", keeps, parameters='name = ""')
+    command, data = (
+        ["report", str(notebook), "-o", str(tmp_path / "out")],
+        tmp_path / "out/mine-data",
+    )
+    assert main([*command, "-p", "name=first"]) == 0
+    (data / "notes.csv").write_text("my notes")
+    assert main([*command, "-p", "name=notes"]) == 0
+    files = {path.name: path.read_text().split() for path in data.iterdir()}
+    assert files == {"notes.csv": ["my", "notes"], "notes-2.csv": ["a", "1"]}
+
+
+def test_a_folder_that_is_in_use_or_unwritable_is_found_before_any_run(
+    tmp_path, write_notebook, capsys
+):
+    notebook = write_notebook(tmp_path / "mine.ipynb", "open('ran', 'w').close()")
+    with locked(tmp_path / "out/index.html", "report"):
+        assert main(["report", str(notebook), "-o", str(tmp_path / "out")]) == 2
+    assert "another report is writing" in capsys.readouterr().err
+    assert main(["report", str(notebook), "-o", str(notebook / "below a file")]) == 2
+    assert "cannot write" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+
+
+def test_what_a_forked_process_prints_reaches_the_report(tmp_path, write_notebook):
+    forks = """
+import multiprocessing, time
+child = multiprocessing.get_context("fork").Process(target=print, args=["from", "a fork"])
+child.start(); child.join(); time.sleep(1)
+"""
+    notebook = write_notebook(tmp_path / "mine.ipynb", forks)
+    assert main(["report", str(notebook), "-o", str(tmp_path / "out")]) == 0
+    assert "from a fork" in page(tmp_path / "out/mine.html").text
 
 
 def test_results_are_kept_apart_too_and_a_refused_one_leaves_no_file(tmp_path, monkeypatch):

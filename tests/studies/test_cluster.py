@@ -69,11 +69,11 @@ def listening():
     return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
-def test_a_local_cluster_listens_on_loopback_and_leaves_nothing_behind():
+def test_a_local_cluster_listens_on_no_port_and_leaves_nothing_behind():
     ports, state = listening(), random.getstate()
     with Cluster(workers=2, inherit=False) as cluster:
         ((_, runner),) = cluster.map(lambda _: os.getpid(), [0])
-        assert {address.ip for address in listening() - ports} == {"127.0.0.1"}
+        assert listening() == ports
     assert listening() == ports
     assert not psutil.pid_exists(runner)
     assert random.getstate() == state

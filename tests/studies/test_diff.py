@@ -2,12 +2,15 @@ import csv
 import io
 import json
 import math
+from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
+import torch.nn.functional as F
 
 import accuracy
 from accuracy.cli import main
@@ -31,7 +34,9 @@ def survey_of(*results, planned=None, torch_version="2.13"):
 @pytest.mark.parametrize(
     ("before", "after", "change", "passes"),
     [
-        (("accurate", 0.5), ("within_budget", 40.0), None, True),
+        (("accurate", 0.01), ("within_budget", 1.2), None, True),
+        (("accurate", 0.5), ("within_budget", 40.0), "grew", True),
+        (None, ("undecided", None), "undecided", False),
         (("inaccurate", 100.0), ("inaccurate", 130.0), None, True),
         (("wrong", math.inf), ("wrong", math.inf), None, True),
         (("error", None), ("error", None), None, True),
@@ -55,7 +60,8 @@ def survey_of(*results, planned=None, torch_version="2.13"):
     ],
 )
 def test_each_pair_of_results_is_named_and_gated(before, after, change, passes):
-    found = accuracy.diff(*(survey_of(*filter(None, [run])) for run in (before, after)))
+    steady = ("accurate", 0.5, "[1]")
+    found = accuracy.diff(*(survey_of(steady, *filter(None, [run])) for run in (before, after)))
     assert list(found.to_frame().change) == ([change] if change else [])
     assert found.ok == passes
 
@@ -120,7 +126,9 @@ def test_sweeps_are_diffed_by_their_figures():
         return accuracy.sweep(torch.exp, torch.float16, {"mine": kernel}, low=1.0, high=high)
 
     good, coarse = swept(torch.exp), swept(lambda x: x.bfloat16().exp().half())
-    assert [change.backend for change in accuracy.diff(good, coarse).regressions] == ["mine"]
+    assert [(c.backend, c.case) for c in accuracy.diff(good, coarse)] == [
+        ("mine", "inputs 1 to 3.99805")
+    ]
     assert not accuracy.diff(good, swept(lambda x: x.double().exp().half())).changes
     chopped = swept(lambda x: (x.float().exp().view(torch.int32) & -(2**13)).view(torch.float32))
     assert chopped["mine"].max_ulp < 1
@@ -159,12 +167,115 @@ def test_a_known_failure_passes_only_as_far_as_it_is_described(tmp_path, entry, 
         ('[[known]]\nop = "exp"\nmax_ulp = "5"', "must be a number"),
         ('[[failure]]\nop = "exp"', "stray 'failure'"),
         ("[[known]]\nop = exp", "not valid TOML.*line 2"),
+        pytest.param("[[known]]\nop = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="deep"),
+        pytest.param("[[known]]\nop" + ".a" * 2000 + " = 1", "entry 1", id="dotted"),
+        pytest.param("[[known]]\nmax_ulp = " + "1" * 5000, "not valid TOML", id="long"),
     ],
 )
 def test_a_mistake_in_the_known_failures_is_named(tmp_path, text, message):
     (tmp_path / "known.toml").write_text(text)
     with pytest.raises(AccuracyError, match=message):
         accuracy.diff(survey_of(), survey_of(), known=tmp_path / "known.toml")
+
+
+@pytest.mark.parametrize("verdict", ["error", "undecided", "skipped", "vanished"])
+def test_a_known_entry_covers_only_numerical_failures_unless_it_says_more(tmp_path, verdict):
+    steady, known = ("accurate", 0.5, "[1]"), tmp_path / "known.toml"
+    later = [] if verdict == "vanished" else [(verdict, None)]
+    runs = survey_of(steady, ("inaccurate", 9.0)), survey_of(steady, *later)
+    known.write_text('[[known]]\nop = "exp"')
+    assert not accuracy.diff(*runs, known=known).ok
+    assert bool(runs[1].objections(known)) == (verdict in ("error", "undecided"))
+    known.write_text(f'[[known]]\nop = "exp"\nverdict = "{verdict}"')
+    assert accuracy.diff(*runs, known=known).ok
+    assert runs[1].objections(known) == []
+
+
+def test_a_binade_that_broke_is_found_behind_a_worse_one(tmp_path):
+    def zeroed(x):
+        return torch.where((x >= 1) & (x < 2), 0, F.gelu(x))
+
+    old, new = (accuracy.sweep(F.gelu, "bfloat16", {"mine": k}) for k in (F.gelu, zeroed))
+    assert old["mine"].max_finite_ulp > 250  # its left tail is zero already
+    accuracy.save(old, tmp_path / "old")
+    found = accuracy.diff(tmp_path / "old", new)
+    assert [(c.change, c.backend, c.case) for c in found] == [
+        ("regression", "mine", "inputs 1 to 1.99219")
+    ]
+    assert not found.ok
+    assert accuracy.diff(new, old).ok
+
+
+@pytest.mark.parametrize("study", ["survey", "stress"])
+def test_a_pooled_row_hides_no_second_output_that_starts_to_fail(tmp_path, study):
+    def fn(x):
+        return x.exp(), x.sin()
+
+    x = torch.linspace(0.5, 2, 40)
+    for name, factor in (("old", 1), ("new", 1.001)):
+        backends = {"k": lambda x, factor=factor: (x.exp() * 1.01, x.sin() * factor)}
+        if study == "survey":
+            run = accuracy.survey(cases={"as given": (fn, [x])}, backends=backends, workers=1)
+        else:
+            run = accuracy.stress(fn, x, backends=backends, cases="given")
+        accuracy.save(run, tmp_path / name)
+    found = accuracy.diff(tmp_path / "old", tmp_path / "new")
+    assert [(c.change, c.case, c.before) for c in found] == [
+        ("regression", "as given, output [1]", "accurate")
+    ]
+
+
+def test_growth_within_the_budget_is_listed_and_max_growth_gates_it():
+    x = torch.rand(200, 1000, generator=torch.Generator().manual_seed(0))
+    kernels = (lambda x: x.double().sum(-1).float(), lambda x: sum(x.unbind(-1)))
+    old, new = (accuracy.compare(lambda x: x.sum(-1), x, backends={"k": k}) for k in kernels)
+    true = x.double().sum(-1)
+    before, after = ((kernel(x) - true).norm().item() for kernel in kernels)
+    [change] = found = accuracy.diff(old, new)
+    assert (new.ok, found.ok, change.change) == (True, True, "grew")
+    assert after / before <= change.growth * 1.05 < 3 * after / before
+    assert not accuracy.diff(old, new, max_growth=2).ok
+    assert accuracy.diff(old, new, max_growth=100).ok
+    assert not accuracy.diff(new, old, max_growth=1).changes
+    with pytest.raises(AccuracyError, match="max_growth"):
+        accuracy.diff(old, new, max_growth=math.nan)
+
+
+def test_results_with_nothing_in_common_are_refused():
+    x = torch.linspace(1, 2, 9)
+    compared, swept = (
+        accuracy.compare(torch.exp, x),
+        accuracy.sweep(torch.exp, "half", low=0, high=1),
+    )
+    for pair in (
+        (survey_of(("accurate", 0.5, "[3]")), survey_of(("accurate", 0.5, "[4]"))),
+        (survey_of(), survey_of(("accurate", 0.5))),
+        (compared, accuracy.compare(torch.sin, x)),
+        (compared, accuracy.compare(torch.exp, x.half())),
+        (swept, accuracy.sweep(torch.cos, "half", low=0, high=1)),
+        [accuracy.stress(torch.exp, each, cases="given") for each in (x, x.half())],
+    ):
+        with pytest.raises(AccuracyError, match="in common"):
+            accuracy.diff(*pair)
+    assert accuracy.diff(compared, accuracy.compare(lambda x: x.exp(), x)).ok
+
+
+@pytest.mark.parametrize("kind", ["comparison", "stress", "survey", "sweep"])
+def test_a_file_of_the_first_format_diffs(kind):
+    path = Path(__file__).parent / "format-1" / f"{kind}.parquet"
+    found = accuracy.diff(path, path)
+    assert (found.ok, found.unchanged) == (True, len(pd.read_parquet(path)))
+
+
+def test_an_old_row_without_outputs_is_diffed_whole():
+    def fn(x):
+        return x.abs(), x.neg()
+
+    x = torch.ones(3)
+    kernels = fn, lambda x: (x.abs(), x)
+    old, new = (accuracy.stress(fn, x, backends={"k": k}, cases="given") for k in kernels)
+    old = replace(old, rows=tuple(replace(row, outputs=None, count=None) for row in old))
+    assert [(c.change, c.case) for c in accuracy.diff(old, new)] == [("regression", "as given")]
 
 
 def test_the_command_gates_and_exports(tmp_path, capsys, monkeypatch):

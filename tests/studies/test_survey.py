@@ -186,6 +186,7 @@ DRIVER = """
 import os, pathlib, sys, time, torch, accuracy
 
 def kernel(x):
+    import helper
     with open("calls", "a") as calls:
         print(len(x), file=calls)
     if len(x) == 20 and os.path.exists("block"):
@@ -193,7 +194,7 @@ def kernel(x):
         os.rename("pid", "blocked")
         time.sleep(1000)
     time.sleep(0.03)
-    return x.exp()
+    return helper.exp(x)
 
 cases = {f"n{n}": (torch.exp, [torch.linspace(0, 1, n).bfloat16()]) for n in range(1, 31)}
 torch.backends.mkldnn.enabled = len(sys.argv) < 4
@@ -203,6 +204,7 @@ accuracy.survey(cases=cases, backends={"kernel": kernel}, out=sys.argv[1], worke
 
 def test_a_run_whose_worker_and_driver_are_killed_resumes_to_the_undisturbed_result(tmp_path):
     (tmp_path / "driver.py").write_text(DRIVER)
+    (tmp_path / "helper.py").write_text("from torch import exp\n")
     command, blocked = [sys.executable, "driver.py"], tmp_path / "blocked"
 
     def blocked_process():
@@ -237,7 +239,15 @@ def test_a_run_whose_worker_and_driver_are_killed_resumes_to_the_undisturbed_res
         [*command, "killed.parquet", "1", "other flags"], cwd=tmp_path, capture_output=True
     )
     assert b"another environment (flags.mkldnn.enabled was True and is False)" in other.stderr
-    subprocess.run([*command, "killed.parquet", "1"], cwd=tmp_path, check=True)
+    again = [*command, "killed.parquet", "1"]
+    for source in (tmp_path / "helper.py", tmp_path / "driver.py"):
+        text = source.read_text()
+        source.write_text(f"{text}# changed\n")
+        refused = subprocess.run(again, cwd=tmp_path, capture_output=True, text=True)
+        assert f"{source.name} has changed" in refused.stderr
+        source.write_text(text)
+    said = subprocess.run(again, cwd=tmp_path, check=True, capture_output=True, text=True).stderr
+    assert f"which has {len(partial)} of 60 rows" in said
     called = {f"n{n}" for n in (tmp_path / "calls").read_text().split()}
     assert called.isdisjoint(partial.to_frame().op)
     subprocess.run([*command, "whole.parquet", "2"], cwd=tmp_path, check=True)
@@ -245,6 +255,27 @@ def test_a_run_whose_worker_and_driver_are_killed_resumes_to_the_undisturbed_res
     assert resumed == accuracy.load(tmp_path / "whole.parquet")
     assert resumed.ok
     assert len(resumed) == 60
+
+
+def test_a_finished_survey_is_measured_afresh(tmp_path):
+    def kernel(x):  # no digest of its code shows the change
+        return x.abs() * float((tmp_path / "factor").read_text())
+
+    options = {"cases": {"abs": (torch.abs, [torch.ones(3)])}, "backends": {"k": kernel}}
+    for factor, distance in (("1", 0), ("0", 3)):
+        (tmp_path / "factor").write_text(factor)
+        result = accuracy.survey(**options, out=tmp_path / "run", workers=1)
+        assert list(result.to_frame().distance) == [0, distance]
+        assert accuracy.load(tmp_path / "run") == result
+
+
+def test_a_fingerprint_follows_the_globals_of_a_notebook():
+    cell = "def inner(x):\n    return x * SCALE\ndef kernel(x):\n    return inner(x)"
+    scopes = [{"SCALE": scale} for scale in (1, 1, 0)]
+    for scope in scopes:
+        exec(cell, scope)
+    first, same, other = (fingerprint(scope["kernel"]) for scope in scopes)
+    assert first == same != other
 
 
 def test_cases_are_built_alike_in_any_order():

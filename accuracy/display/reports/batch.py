@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import shutil
+import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import nbformat
 
 from accuracy.display.reports.execution import Execution, execute, without_outputs
-from accuracy.display.reports.pages import GENERATOR, Report, render_index, render_page
+from accuracy.display.reports.pages import GENERATOR, Report, data_files, render_index, render_page
 from accuracy.display.reports.plan import Job
 from accuracy.errors import AccuracyError
-from accuracy.studies.atomic import replacing
+from accuracy.studies.atomic import locked, replacing, require_writable
 from accuracy.studies.cluster import Cluster, Lost
 
 _MARK = "accuracy_report"
@@ -30,21 +32,21 @@ def run_batch(
 ) -> list[Report]:
     """Run every job, whichever of them fail. The index is current after each."""
     _check_folder(jobs, out)
-    out.mkdir(parents=True, exist_ok=True)
     done: dict[str, Report] = {}
     reports: list[Report] = []
-    for job, execution in _execute_all(jobs, workers, scheduler, timeout):
-        done[job.name] = _write(job, execution, out)
-        reports = [done[each.name] for each in jobs if each.name in done]
-        _save(out / "index.html", render_index(reports, planned=len(jobs)))
-        on_report(done[job.name])
+    with locked(out / "index.html", "report"):
+        for job, execution in _execute_all(jobs, workers, scheduler, timeout):
+            done[job.name] = _write(job, execution, out)
+            reports = [done[each.name] for each in jobs if each.name in done]
+            _save(out / "index.html", render_index(reports, planned=len(jobs)))
+            on_report(done[job.name])
     return reports
 
 
 def _execute_all(
     jobs: Sequence[Job], workers: int | None, scheduler: str | None, timeout: int | None
 ) -> Iterator[tuple[Job, Execution]]:
-    if scheduler is None and (len(jobs) == 1 or workers == 1):
+    if scheduler is None and (len(jobs) == 1 or workers == 1 or not hasattr(os, "fork")):
         yield from ((job, execute(job, timeout)) for job in jobs)
         return
     with Cluster(workers=workers, scheduler=scheduler, inherit=False) as cluster:
@@ -66,6 +68,7 @@ def _check_folder(jobs: Sequence[Job], out: Path) -> None:
         data = out / f"{job.name}-data"
         if data.exists() and not (out / f"{job.name}.html").exists():
             raise AccuracyError(f"{data} is not from an earlier report; choose another --out")
+        require_writable(data / "data")
     sources = {job.notebook.path for job in jobs}
     for path, mark in marks.items():
         if path.resolve() in sources or (path.exists() and mark.encode() not in path.read_bytes()):
@@ -77,7 +80,7 @@ def _write(job: Job, execution: Execution, out: Path) -> Report:
     node.metadata[_MARK] = job.name
     outputs = [output for cell in node.cells for output in cell.get("outputs", ())]
     pictures = (output.get("data", {}).get("image/png") for output in outputs)
-    data = out / f"{job.name}-data"
+    data = _replace_data(out / f"{job.name}-data", out / f"{job.name}.html", execution.files)
     report = Report(
         name=job.name,
         title=job.notebook.title,
@@ -86,18 +89,33 @@ def _write(job: Job, execution: Execution, out: Path) -> Report:
         findings=execution.findings,
         page=f"{job.name}.html",
         notebook=f"{job.name}.ipynb",
-        data=tuple(f"{data.name}/{name}" for name in execution.files),
+        data=data,
         seconds=execution.seconds,
         environment=execution.environment,
         _picture=next(filter(None, pictures), None),
     )
     _save(out / report.notebook, nbformat.v4.writes(node))
     _save(out / report.page, render_page(report, node, job.notebook.path.parent))
-    shutil.rmtree(data, ignore_errors=True)
-    for name, content in execution.files.items():
-        data.mkdir(exist_ok=True)
-        (data / name).write_bytes(content)
     return report
+
+
+def _replace_data(folder: Path, page: Path, files: dict[str, bytes]) -> tuple[str, ...]:
+    """Delete the files that the earlier page lists, and write new ones beside any others."""
+    ours = data_files(page) if page.exists() else set()
+    for path in list(folder.iterdir()) if folder.exists() else ():
+        if f"{folder.name}/{path.name}" in ours:
+            path.unlink()
+    with suppress(OSError):
+        folder.rmdir()  # if it is empty
+    written = []
+    for name, content in files.items():
+        folder.mkdir(exist_ok=True)
+        first = folder / name
+        others = (first.with_stem(f"{first.stem}-{number}") for number in itertools.count(2))
+        path = next(each for each in itertools.chain([first], others) if not os.path.lexists(each))
+        path.write_bytes(content)
+        written.append(f"{folder.name}/{path.name}")
+    return tuple(written)
 
 
 def _save(path: Path, text: str) -> None:

@@ -28,7 +28,8 @@ from accuracy.display.reports.plan import Job
 from accuracy.errors import describe
 from accuracy.version import __version__
 
-_LONGEST_SOCKET_PATH = 100
+# A socket's whole path may have about 100 bytes.
+_LONGEST_SOCKET_FOLDER = 60
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,20 @@ class Execution:
 def execute(job: Job, timeout: int | None = None) -> Execution:
     """Run the job in a fresh kernel. `timeout` is the limit for each cell, in seconds."""
     start = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="accuracy-") as name:
+    is_deep = (
+        os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
+    )
+    with (
+        tempfile.TemporaryDirectory(prefix="accuracy-") as name,
+        tempfile.TemporaryDirectory(prefix="accuracy-", dir="/tmp" if is_deep else None) as sockets,
+    ):
         scratch = Path(name)
         path, data = scratch / "report.ipynb", scratch / "data"
         data.mkdir()
         path.write_text(without_outputs(job.notebook.text), encoding="utf-8")
         # A progress bar would stay in the page as a dead widget.
         variables = {DATA_FOLDER: str(data), "TQDM_DISABLE": "1"}
-        error = _run(job, path, _kernel_manager(scratch, variables), timeout)
+        error = _run(job, path, _kernel_manager(Path(sockets), variables), timeout)
         node = nbformat.read(path, as_version=4)
         findings = _take_findings(data)
         files = {each.name: each.read_bytes() for each in sorted(data.iterdir()) if each.is_file()}
@@ -118,14 +125,16 @@ def _early_exit(node: nbformat.NotebookNode) -> str | None:
     return None
 
 
-def _kernel_manager(scratch: Path, environment: dict[str, str]) -> type:
+def _kernel_manager(sockets: Path, environment: dict[str, str]) -> type:
     """A manager whose kernel is this very Python, whatever `python3` means to Jupyter here."""
+    launcher = ["-m", "ipykernel_launcher"]
+    if os.name == "posix":
+        launcher = ["-P", str(Path(__file__).with_name("kernel.py")), str(sockets / "forks")]
     spec = KernelSpec(
-        argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        argv=[sys.executable, *launcher, "-f", "{connection_file}"],
         language="python",
         env={"MPLBACKEND": "module://matplotlib_inline.backend_inline"},
     )
-    sockets = str(scratch / "kernel")
 
     class OwnPython(AsyncKernelManager):
         @property
@@ -133,9 +142,8 @@ def _kernel_manager(scratch: Path, environment: dict[str, str]) -> type:
             return spec
 
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-            # Kernels that start together can be handed the same free TCP port.
-            if os.name == "posix" and len(sockets) < _LONGEST_SOCKET_PATH:
-                self.transport, self.ip = "ipc", sockets
+            if os.name == "posix":
+                self.transport, self.ip = "ipc", str(sockets / "kernel")
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             await super().start_kernel(**options, **quiet, env=os.environ | environment)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import jinja2
 import nbformat
@@ -19,6 +20,7 @@ from pygments.formatters import HtmlFormatter
 from traitlets.config import Config
 
 from accuracy.display.notebook import Finding, findings_of, inline_html
+from accuracy.gate import Gated
 
 #: Marks the pages that a later run may overwrite.
 GENERATOR = '<meta content="accuracy report" name="generator"/>'
@@ -38,7 +40,7 @@ _SHOWN_TYPES = [
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Gated):
     """One run as the index shows it. The paths are relative to the index."""
 
     name: str
@@ -54,9 +56,19 @@ class Report:
     #: The first picture, as base64 PNG.
     _picture: str | None = None
 
-    @property
-    def ok(self) -> bool:
-        return self.error is None and all(each.ok is not False for each in self.findings)
+    def objections(self) -> list[str]:
+        """Its error and the findings that are not ok. A notebook must find something ok to pass."""
+        found = [self.error] if self.error else []
+        found += [each.text for each in self.findings if each.ok is False]
+        if not found and not any(each.ok for each in self.findings):
+            found.append("nothing was judged: it has no finding that is ok or not ok")
+        return found
+
+
+def data_files(page: Path) -> set[str]:
+    """The data that an earlier report's page links to, as paths from the page's folder."""
+    links = BeautifulSoup(page.read_bytes(), "html.parser").select_one("nav > .files")
+    return {unquote(str(link["href"])) for link in links.select("a[href]")} if links else set()
 
 
 def render_page(report: Report, node: nbformat.NotebookNode, folder: Path) -> str:

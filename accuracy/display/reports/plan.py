@@ -55,9 +55,11 @@ def plan(names: Sequence[str], given: Settings, file: Path | None = None) -> lis
     `given` overrides a report's own settings in `file`, which override the file's common ones.
     A common setting goes to each notebook that has such a parameter.
     """
-    common, entries = _read_batch(file) if file else (Settings(), [])
-    entries += [(each, Settings()) for name in names for each in find_notebooks(name, Path())]
-    entries = entries or [(each, Settings()) for each in standard_set()]
+    common, listed = _read_batch(file) if file else (Settings(), None)
+    entries = [(each, Settings()) for name in names for each in find_notebooks(name, Path())]
+    if listed == [] and not entries:
+        raise AccuracyError(f"reports in {file} is empty; list one, or drop the line to run all")
+    entries = [*(listed or ()), *entries] or [(each, Settings()) for each in standard_set()]
     for settings in (common, given):
         _check_names(settings, [notebook for notebook, _ in entries])
     jobs: list[Job] = []
@@ -68,9 +70,11 @@ def plan(names: Sequence[str], given: Settings, file: Path | None = None) -> lis
     return list(_with_unique_names(jobs))
 
 
-def _read_batch(file: Path) -> tuple[Settings, list[tuple[Notebook, Settings]]]:
+def _read_batch(file: Path) -> tuple[Settings, list[tuple[Notebook, Settings]] | None]:
     content = read_yaml(file)
-    reports = content.pop("reports", [])
+    if "reports" not in content:
+        return _settings(content, file), None
+    reports = content.pop("reports")
     if not isinstance(reports, list):
         raise AccuracyError(f"reports in {file} must be a list, each item starting with '- '")
     entries = []

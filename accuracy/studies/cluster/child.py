@@ -9,7 +9,6 @@ from __future__ import annotations
 import gc
 import os
 import pickle
-import resource
 import select
 import signal
 import socket
@@ -31,6 +30,8 @@ NUMBER = struct.Struct("i")
 
 def keep(descriptor: int) -> None:
     """Fork a runner for each connection that arrives, until the owner hangs up."""
+    import resource  # Windows lacks it, and imports this module too
+
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

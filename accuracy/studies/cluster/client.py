@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 import os
 import pickle
@@ -29,7 +28,6 @@ from accuracy.studies.cluster.sandbox import (
     supervised,
 )
 
-_LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 60
 _SETUP_SECONDS = 600
@@ -63,6 +61,10 @@ class Cluster:
         from dask.system import CPU_COUNT
         from distributed.system import MEMORY_LIMIT
 
+        if scheduler is None and not hasattr(os, "fork"):
+            raise AccuracyError(
+                "local workers need Linux or macOS; give a Dask scheduler's address"
+            )
         if workers is not None and scheduler is not None:
             raise AccuracyError("a scheduler has its own workers; give workers or scheduler")
         if workers is not None and not (isinstance(workers, int) and 0 < workers <= _MOST_WORKERS):
@@ -99,25 +101,14 @@ class Cluster:
 
     def _start(self, stack: ExitStack) -> Any:
         import dask
-        from distributed import Client, LocalCluster
+        from distributed import Client
+
+        from accuracy.studies.cluster.local import local_cluster
 
         quiet = {"worker.profile.enabled": False, "admin.tick.limit": "1 day"}
         stack.enter_context(dask.config.set({f"distributed.{k}": v for k, v in quiet.items()}))
         stack.callback(end_session, self._terms.session)
-        # The workers only wait for their sandboxes, so they can be threads. Dask's own processes
-        # would import the caller's script again.
-        cluster = LocalCluster(
-            n_workers=self.size,
-            threads_per_worker=1,
-            processes=False,
-            protocol="tcp",
-            host=_LOOPBACK,
-            dashboard_address=f"{_LOOPBACK}:0",
-            scheduler_kwargs={"dashboard": False},
-            memory_limit=0,
-            silence_logs=logging.CRITICAL,
-        )
-        stack.enter_context(cluster)
+        cluster = stack.enter_context(local_cluster(self.size))
         stack.callback(end_session, self._terms.session)  # a worker waits for its task to end
         client = Client(cluster, set_as_default=False)
         stack.callback(client.close)

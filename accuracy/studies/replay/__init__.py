@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils._pytree import tree_leaves
 
 from accuracy.analysis.compare import compare
+from accuracy.backends.registry import Defaults
 from accuracy.backends.running import resolve
 from accuracy.errors import AccuracyError, describe
 from accuracy.inputs.opinfo import describe_call
@@ -80,6 +81,7 @@ def replay(
         comparison.precise,
         rebuilder.name,
         comparison.inputs,
+        comparison.optional,
         failure=failure,
         confirmed=proof is not None,
         evidence=_evidence(failure, chosen, proof, agreements),
@@ -131,9 +133,10 @@ def _check_options(backends: Any, oracle: Any, casts: str) -> None:
     check_options(oracle, casts)
 
 
-def _default_backends(failure: Failure) -> tuple[str, str]:
+def _default_backends(failure: Failure) -> Defaults:
     suite = "TestDecomp" if failure.dialect == "decomp" else failure.suite or ""
-    return "eager", next((b for start, b in _BACKENDS.items() if suite.startswith(start)), "refs")
+    tested = next((b for start, b in _BACKENDS.items() if suite.startswith(start)), "refs")
+    return Defaults(("eager", tested))
 
 
 def _search(failure: Failure, rebuilder: Rebuilder) -> tuple[Candidate, list[Agreement], int]:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from accuracy.logs import Failure
 from accuracy.logs.results import inert, plural
-from accuracy.tables import html_table, text_table
+from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.results import Comparison
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class Replay(Comparison):
 
     def __repr__(self) -> str:
         lines = (self.failure.test, self.evidence, super().__repr__(), self.conclusion)
-        return "\n".join(filter(None, lines))
+        return printable("\n".join(filter(None, lines)))
 
     def _repr_html_(self) -> str:
         rows = ([self.evidence], [self.conclusion])

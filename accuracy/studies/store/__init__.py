@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ import pyarrow as pa
 import torch
 
 from accuracy.errors import AccuracyError
-from accuracy.studies.atomic import StrPath, as_path
+from accuracy.studies.atomic import StrPath, as_path, require_writable
 from accuracy.studies.environment import describe_environment
-from accuracy.studies.store.container import damaged, read_file, write_file
+from accuracy.studies.store.container import damaged, read_file, stored_kind, write_file
 from accuracy.studies.store.records import Decoder, Encoder
 from accuracy.studies.stress.result import Stress
 from accuracy.studies.survey.result import Survey
@@ -39,6 +40,8 @@ def kind_of(result: Any) -> str:
 def save(result: Survey | Stress | Sweep | Comparison, path: StrPath) -> None:
     """Write a survey, stress run, sweep or comparison to one Parquet file, atomically.
 
+    It replaces only a result of the same kind.
+
     >>> import accuracy, pandas, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = f"{folder}/abs.parquet"
@@ -47,8 +50,11 @@ def save(result: Survey | Stress | Sweep | Comparison, path: StrPath) -> None:
     ('accurate', ['eager', 'refs'])
     """
     header: dict[str, Any] = {"kind": kind_of(result)}
+    require_replaceable(path, header["kind"])
     if isinstance(result, Survey):
         header |= {name: getattr(result, name) for name in ("environment", "selection", "planned")}
+        if not result.complete:
+            header["code"] = dict(result._code)
         write_file(_file(path), header, result._table)
         return
     encoder = Encoder()
@@ -62,6 +68,20 @@ def save(result: Survey | Stress | Sweep | Comparison, path: StrPath) -> None:
         table = table.append_column(name, pa.array(cells, pa.large_binary()))
     header["environment"] = describe_environment(gpu=torch.cuda.is_initialized())
     write_file(_file(path), header, table)
+
+
+def require_replaceable(path: StrPath, kind: str) -> None:
+    """Refuse a place that cannot be written, or that holds anything but a result of this kind."""
+    if as_path(path).is_dir() and kind != "survey":
+        raise AccuracyError(f"{path} is a folder; give the {kind} a file's name")
+    file = _file(path)
+    require_writable(file)
+    if file.is_file() and file.stat().st_size and (found := stored_kind(file)) != kind:
+        holds = f"a {found}" if found else "no result that this release can read"
+        raise AccuracyError(
+            f"the {kind} would overwrite {file}, which holds {holds}; choose another file, or "
+            "delete that one"
+        )
 
 
 def _column(values: list[Any]) -> pa.Array:
@@ -93,6 +113,7 @@ def load_with_environment(path: StrPath) -> tuple[Any, dict[str, Any]]:
         if header["kind"] == "survey":
             fields = (header[name] for name in ("environment", "selection", "planned"))
             result = Survey(conform(table), *fields)
+            result = replace(result, _code=header.get("code", {}))
         else:
             record, data = (table[name][0].as_py() for name in ("_record", "_tensors"))
             result = Decoder(data).decode(json.loads(record))

@@ -53,6 +53,15 @@ def read_file(path: Path) -> tuple[dict[str, Any], pa.Table]:
     return header, table.replace_schema_metadata()
 
 
+def stored_kind(path: Path) -> str | None:
+    """The kind of result in a file, by its header alone. None for any other file."""
+    try:
+        with path.open("rb") as file:
+            return _header(path, pq.read_metadata(file).metadata or {})["kind"]
+    except (AccuracyError, pa.ArrowException, OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def _header(path: Path, metadata: dict[bytes, bytes]) -> dict[str, Any]:
     if not {_VERSION, _HEADER} & metadata.keys():
         raise AccuracyError(

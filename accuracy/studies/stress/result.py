@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from accuracy.gate import OK, Gated, Outcome, objections_to
 from accuracy.tables import html_table, text_table
 from accuracy.verdict.results import VERDICTS
 
@@ -34,10 +35,14 @@ class StressRow:
     evidence: str = ""
     inputs: Any = field(default=None, repr=False, compare=False, metadata={"stored": False})
     kwargs: Any = field(default=None, repr=False, compare=False, metadata={"stored": False})
+    #: The number of elements judged.
+    count: int | None = field(default=None, repr=False)
+    #: If there are several outputs, the verdict and the figures of each, by its path.
+    outputs: dict[str, dict[str, Any]] | None = field(default=None, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
-        return self.verdict in VERDICTS[:2]
+        return self.verdict in OK
 
     @property
     def failed(self) -> bool:
@@ -45,7 +50,7 @@ class StressRow:
 
 
 @dataclass(frozen=True, repr=False)
-class Stress:
+class Stress(Gated):
     """Every case on every backend."""
 
     rows: tuple[StressRow, ...]
@@ -56,10 +61,9 @@ class Stress:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
-    def ok(self) -> bool:
-        """Whether every row is ok or skipped."""
-        return all(row.ok or row.verdict == "skipped" for row in self.rows)
+    def objections(self) -> list[str]:
+        """The rows that are neither ok nor skipped, and the backends that no row judged."""
+        return objections_to(Outcome(r.backend, r.verdict, r.reason, r.count, r.case) for r in self)
 
     @property
     def failures(self) -> tuple[StressRow, ...]:

@@ -24,6 +24,7 @@ from accuracy.oracle.recording.isolation import isolated
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.truth.api import check_options
 from accuracy.progress import progress
+from accuracy.studies.outputs import by_output
 from accuracy.studies.stress.cases import GROUPS, Arguments, Case, cases_of, replace_tensors
 from accuracy.studies.stress.result import Stress, StressRow
 from accuracy.verdict.results import Cause, Measurement
@@ -190,7 +191,10 @@ class _Bench:
                 found.distance,
                 found.reason,
                 cause.evidence if cause else "",
-                *kept,
+                inputs=kept[0],
+                kwargs=kept[1],
+                count=found.count,
+                outputs=by_output(found) if len(found.parts) > 1 else None,
             )
 
     def _stale(

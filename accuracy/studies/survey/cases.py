@@ -154,15 +154,33 @@ class Builder:
 def fingerprint(value: Any) -> str:
     """A digest of code and data that is the same in every process, as a pickle's is not.
 
-    It covers a function's code, defaults and closure, and a module's state, but no globals.
+    It covers a function's code, defaults and closure, and a module's state. Of the globals that a
+    function names, it covers numbers, text, tensors and the functions of its own module.
     """
     digest = hashlib.sha256()
-    for part in _parts(value, _DEEPEST):
+    for part in _parts(value, _DEEPEST, set()):
         digest.update(part if isinstance(part, bytes) else part.encode(errors="replace"))
     return digest.hexdigest()[:16]
 
 
-def _parts(value: Any, depth: int) -> Iterator[str | bytes]:
+def _globals(function: types.FunctionType) -> Iterator[Any]:
+    """A notebook has no file that would show a change in these."""
+
+    def names(code: types.CodeType) -> Iterator[str]:
+        yield from code.co_names
+        for inner in code.co_consts:
+            yield from names(inner) if isinstance(inner, types.CodeType) else ()
+
+    scope = function.__globals__
+    if str(scope.get("__name__")).partition(".")[0] in ("torch", "accuracy"):
+        return
+    for value in map(scope.get, names(function.__code__)):
+        own = isinstance(value, types.FunctionType) and value.__globals__ is scope
+        if own or isinstance(value, str | int | float | complex | Tensor | torch.nn.Module):
+            yield value
+
+
+def _parts(value: Any, depth: int, followed: set[int]) -> Iterator[str | bytes]:
     yield type(value).__name__
     inner: Iterable[Any] = ()
     if isinstance(value, str | bytes | int | float | complex | torch.dtype):
@@ -179,6 +197,9 @@ def _parts(value: Any, depth: int) -> Iterator[str | bytes]:
     elif isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
         inner = (value.__code__, value.__defaults__, value.__kwdefaults__, *cells)
+        if id(value) not in followed:
+            followed.add(id(value))
+            inner = (*inner, *_globals(value))
     elif isinstance(value, types.CodeType):
         inner = (value.co_code, *value.co_names, *value.co_consts)
     elif isinstance(value, types.MethodType):
@@ -190,4 +211,4 @@ def _parts(value: Any, depth: int) -> Iterator[str | bytes]:
     else:
         yield str(getattr(value, "__name__", ""))
     for part in inner if depth else ():
-        yield from _parts(part, depth - 1)
+        yield from _parts(part, depth - 1, followed)

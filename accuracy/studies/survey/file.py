@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import pyarrow as pa
 
 from accuracy.errors import AccuracyError
-from accuracy.studies.atomic import StrPath, as_path, remove_leftovers
+from accuracy.studies.atomic import StrPath, as_path, locked
 from accuracy.studies.environment import differences
-from accuracy.studies.store import SURVEY_FILE, load, save
+from accuracy.studies.store import SURVEY_FILE, load, require_replaceable, save
+from accuracy.studies.survey.code import changed_files, digests
 from accuracy.studies.survey.result import Survey
 from accuracy.studies.survey.rows import SCHEMA, Place, Row
 
@@ -23,6 +23,7 @@ from accuracy.studies.survey.rows import SCHEMA, Place, Row
 _PATIENCE = 50
 _LONGEST_WAIT = 60.0
 _ROWS_A_CHUNK = 1000
+_REMEDY = "choose another file, or delete that one to start again"
 
 
 @contextmanager
@@ -34,30 +35,29 @@ def claimed(out: StrPath | None) -> Iterator[Path | None]:
     path = as_path(out).resolve()
     if path.is_dir() or not (path.suffix or path.exists()):
         path /= SURVEY_FILE
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise AccuracyError(f"another survey is writing {out}; wait, or choose another") from None
-    except OSError as error:
-        raise AccuracyError(
-            f"cannot write {out}: {error.strerror}; choose another place"
-        ) from error
-    try:
-        remove_leftovers(path)
+    require_replaceable(path, "survey")
+    with locked(path, "survey"):
         yield path
-    finally:
-        lock.release()
 
 
 def earlier_run(path: Path | None) -> Survey | None:
-    if path is None or not path.exists() or not path.stat().st_size:
-        return None
-    earlier = load(path)
-    if not isinstance(earlier, Survey):
-        raise AccuracyError(f"{path} holds a result that is no survey; choose another file")
-    return earlier
+    return load(path) if path and path.exists() and path.stat().st_size else None
+
+
+def require_same_selection(
+    path: Path | None, earlier: Survey, selection: Mapping[str, Any]
+) -> None:
+    """A survey gives way only to one of the same things. Keys not yet in `selection` are left."""
+
+    def compared(chosen: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in chosen.items() if name != "optional"}
+        if earlier.complete:  # it is measured afresh, so the code may be new
+            kept |= {"backends": [label for label, _ in kept["backends"]]}
+            kept |= {"cases": bool(kept["cases"]), "limits": None}
+        return kept
+
+    old, new = earlier.selection, earlier.selection | dict(selection)
+    require_same(path, "selection", compared(old), compared(new))
 
 
 def require_same(
@@ -65,8 +65,15 @@ def require_same(
 ) -> None:
     if changes := differences(old, new):
         raise AccuracyError(
-            f"{path} holds a survey with another {what} ({'; '.join(changes[:3])}); choose "
-            "another file, or delete that one to start again"
+            f"{path} holds a survey with another {what} ({'; '.join(changes[:3])}); {_REMEDY}"
+        )
+
+
+def require_same_code(path: Path | None, earlier: Survey, sent: Mapping[str, str]) -> None:
+    if changed := changed_files(earlier._code, sent):
+        raise AccuracyError(
+            f"{path} holds an unfinished survey, and {', '.join(changed[:3])} has changed since "
+            f"it began; {_REMEDY}"
         )
 
 
@@ -78,7 +85,11 @@ class Collector:
         self._rows: list[Row] = []
         self._due = 0.0
 
-    def add(self, rows: Sequence[Row]) -> None:
+    def add(self, rows: Sequence[Row], files: Iterable[str]) -> None:
+        """Take rows, and the source files that the workers loaded to measure them."""
+        code = self._survey._code
+        if self._path and (new := set(files) - code.keys()):
+            self._survey = replace(self._survey, _code={**code, **digests(new)})
         self._rows += rows
         if len(self._rows) >= _ROWS_A_CHUNK:
             self._survey, self._rows = self._so_far(), []

@@ -10,11 +10,12 @@ import pandas as pd
 import pyarrow as pa
 
 from accuracy.errors import AccuracyError
+from accuracy.gate import Gated, Outcome, objections_to, unjudged
 from accuracy.studies.atomic import StrPath
 from accuracy.studies.export import Check, Exportable, junit_text, records, write_text
 from accuracy.studies.known import Known, excuse, read_known
 from accuracy.studies.survey.rows import RULES, Place, steady
-from accuracy.tables import html_table, text_table
+from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.results import VERDICTS, Comparison
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ _OUTCOMES |= {"undecided": "skipped", "skipped": "skipped"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Survey(Exportable):
+class Survey(Exportable, Gated):
     """The rows, the `environment` that they were measured in, and the `selection` of cases.
 
     `planned` is the number of rows that the finished survey has.
@@ -44,6 +45,8 @@ class Survey(Exportable):
     # The user's functions, which no file holds.
     _worker: Worker | None = None
     _own: Mapping[Place, Case] = field(default_factory=dict)
+    # A digest of each source file of the user's, for resuming.
+    _code: Mapping[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -65,10 +68,23 @@ class Survey(Exportable):
         return len(self) == self.planned
 
     @property
-    def ok(self) -> bool:
-        """Whether the survey is complete, and every row ok or skipped."""
-        verdicts = set(self._table["verdict"].unique().to_pylist())
-        return self.complete and verdicts <= {"accurate", "within_budget", "skipped"}
+    def optional(self) -> Sequence[str]:
+        """The backends that nobody asked for. A file that does not say gets the default one."""
+        return self.selection.get("optional", ["refs"])
+
+    def objections(self, known: StrPath | None = None) -> list[str]:
+        """What is unfinished, not ok or not judged. `known` is a TOML file of failures to allow."""
+        unfinished = f"the survey is unfinished, with {len(self):,} of {self.planned:,} rows"
+        found = objections_to(self._outcomes(read_known(known)), self.optional)
+        return found if self.complete else [unfinished, *found]
+
+    def _outcomes(self, known: Sequence[Known] = ()) -> Iterator[Outcome]:
+        columns = {*_SHOWN, "reason", "count"}
+        for row in self._table.select(sorted(columns)).to_pylist():
+            case = ", ".join(dict.fromkeys(row[name] for name in ("op", "dtype", "case")))
+            outcome = Outcome(row["backend"], row["verdict"], row["reason"], row["count"], case)
+            excused = outcome.fails and excuse(known, row) is not None
+            yield replace(outcome, excused=True) if excused else outcome
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each case and backend. docs/formats.md describes the columns."""
@@ -173,6 +189,8 @@ class Survey(Exportable):
             yield Check(*names, outcome, message)
         if not self.complete:
             yield Check("survey", "is complete", "error", self._title())
+        if gaps := unjudged(self._outcomes(), self.optional):
+            yield Check("survey", "judged each backend", "error", "; ".join(gaps))
 
     def _title(self) -> str:
         rows = f"{len(self):,} rows" if self.complete else f"{len(self):,} of {self.planned:,} rows"
@@ -193,7 +211,8 @@ class Survey(Exportable):
         ]
 
     def __repr__(self) -> str:
-        return "\n\n".join(f"{title}\n{text_table(h, rows)}" for h, rows, title in self._tables())
+        tables = (f"{title}\n{text_table(header, rows)}" for header, rows, title in self._tables())
+        return printable("\n\n".join(tables))
 
     def _repr_html_(self) -> str:
         return "".join(html_table(*table) for table in self._tables())

@@ -14,6 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from accuracy.gate import OK
 from accuracy.studies.cluster.sandbox import Lost, Sandbox, call_twice
 
 Row = dict[str, Any]
@@ -56,6 +57,7 @@ SCHEMA = pa.schema(
         ("sample_index", pa.int64()),
         ("variant", pa.string()),
         ("seed", pa.int64()),
+        ("outputs", pa.string()),
     ]
 )
 
@@ -127,7 +129,7 @@ def rows_of(place: Place, results: dict[str, Row], shared: Row) -> list[Row]:
     rows = []
     for label, result in results.items():
         row = vars(place) | shared | result | {"case": place.case, "backend": label}
-        row["ok"] = result["verdict"] in ("accurate", "within_budget")
+        row["ok"] = result["verdict"] in OK
         row["torch_distance"] = results["eager"].get("distance")
         row["ref_distance"] = (tested if label == "eager" else result).get("distance")
         for name in ("reason", "evidence", "arguments"):
@@ -139,11 +141,12 @@ def rows_of(place: Place, results: dict[str, Row], shared: Row) -> list[Row]:
 
 @dataclass(frozen=True)
 class Batch:
-    """What a worker made of several cases, and the environments that it made it in."""
+    """What a worker made of several cases, in which environments, and with which source files."""
 
     results: list[dict[str, Row]]
     environments: list[dict[str, Any]]
     seconds: float
+    files: Sequence[str] = ()
 
 
 def run_batch(
@@ -151,13 +154,15 @@ def run_batch(
 ) -> Batch:
     """Measure each case. If a process dies, run the backends apart to learn whose fault it is."""
     environments = []
+    files: list[str] = []
 
     def attempt(place: Place, packed: bytes, chosen: Sequence[str], again: bool) -> Any:
         request = pickle.dumps((place, packed, chosen))
         outcome = call_twice(sandbox, request, worker) if again else sandbox.call(worker, request)
         if isinstance(outcome, Lost):
             return outcome
-        results, environment = pickle.loads(outcome)
+        results, environment, imported = pickle.loads(outcome)
+        files.extend(imported)
         if environment not in environments:
             environments.append(environment)
         return results
@@ -179,4 +184,5 @@ def run_batch(
         return results
 
     started = time.monotonic()
-    return Batch([measure(*case) for case in cases], environments, time.monotonic() - started)
+    results = [measure(*case) for case in cases]
+    return Batch(results, environments, time.monotonic() - started, files)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -9,23 +10,33 @@ from typing import Any
 
 import torch
 
-from accuracy.backends.registry import is_built_in
+from accuracy.backends.registry import DEFAULT_BACKENDS, is_built_in, optional_among
 from accuracy.backends.running import Backend, resolve
 from accuracy.errors import AccuracyError
 from accuracy.floats.formats import dtype_name, parse_dtype
 from accuracy.inputs.opinfo import DEFAULT_SEED
 from accuracy.oracle.limits import current_limits
+from accuracy.oracle.rules.custom import registered_rules
 from accuracy.oracle.truth.api import check_options
 from accuracy.progress import progress
 from accuracy.studies.atomic import StrPath
 from accuracy.studies.cluster import Cluster, Lost
-from accuracy.studies.cluster.packing import pack
+from accuracy.studies.cluster.packing import pack, source_files
 from accuracy.studies.environment import differences
 from accuracy.studies.survey.cases import Case, fingerprint, own_cases
-from accuracy.studies.survey.file import Collector, claimed, earlier_run, require_same
+from accuracy.studies.survey.code import digests
+from accuracy.studies.survey.file import (
+    Collector,
+    claimed,
+    earlier_run,
+    require_same,
+    require_same_code,
+    require_same_selection,
+)
 from accuracy.studies.survey.result import Survey
-from accuracy.studies.survey.rows import SCHEMA, Batch, Place, rows_of, run_batch, unmeasured
+from accuracy.studies.survey.rows import SCHEMA, Batch, Place, Row, rows_of, run_batch, unmeasured
 from accuracy.studies.survey.worker import Worker, preload
+from accuracy.tables import printable
 
 DTYPES = ("float16", "bfloat16", "float32")
 
@@ -37,7 +48,7 @@ _MOST_CASES = 128
 def survey(
     ops: str | Iterable[str] | None = None,
     dtypes: Any = DTYPES,
-    backends: Any = ("eager", "refs"),
+    backends: Any = DEFAULT_BACKENDS,
     device: str | torch.device = "cpu",
     out: StrPath | None = None,
     scheduler: Any = None,
@@ -59,7 +70,8 @@ def survey(
     - `cases`: `{name: (fn, inputs)}`, or a list of `Case`. They keep their own dtypes.
     - `reference`, `extreme`: add OpInfo's reference inputs, and samples with extreme values.
     - `max_samples`: at most this many cases of each kind, for each operator and dtype.
-    - `out`: a Parquet file or a folder, written as the run goes. The same call resumes from it.
+    - `out`: a Parquet file or a folder, written as the run goes. The same call resumes it if it
+      is unfinished, and measures a finished one afresh.
     - `workers`, or `scheduler` to join a Dask cluster. A case that crashes its process, takes
       more than `timeout` seconds or needs more than `memory_limit` is an `error` row.
 
@@ -76,6 +88,7 @@ def survey(
     selection: dict[str, Any] = {
         "dtypes": _dtypes(dtypes),
         "backends": [[label, _identity(b)] for label, b in worker.backends.items()],
+        "optional": list(optional_among(backends)),
         "device": worker.device,
         "sources": ["sample", *["reference"] * bool(reference), *["extreme"] * bool(extreme)],
         "max_samples": max_samples,
@@ -88,17 +101,22 @@ def survey(
     cluster = Cluster(workers, scheduler, timeout=timeout, memory_limit=memory_limit, preload=warm)
     with claimed(out) as path:
         earlier = earlier_run(path)
+        work = worker, list(own.values()), list(registered_rules().values())
+        code = digests(source_files(work)) if path else {}
         if earlier is not None:
-            require_same(path, "selection", earlier.selection, earlier.selection | selection)
+            if not earlier.complete:
+                require_same_code(path, earlier, code)
+            require_same_selection(path, earlier, selection)
         with cluster:
             selection["ops"], environment = _greet(cluster, worker, patterns)
-            start = Survey(SCHEMA.empty_table(), environment, selection, 0, worker, own)
+            start = Survey(SCHEMA.empty_table(), environment, selection, 0, worker, own, code)
             if earlier is not None:
+                require_same_selection(path, earlier, selection)
+            if earlier is not None and not earlier.complete:
                 require_same(path, "environment", earlier.environment, environment)
-                require_same(path, "selection", earlier.selection, selection)
-                start = replace(start, _table=earlier._table, planned=earlier.planned)
-                if start.complete:
-                    return start
+                start = replace(start, _table=earlier._table, _code=earlier._code)
+                kept = f"{len(earlier):,} of {earlier.planned:,} rows"
+                print(printable(f"Resuming {path}, which has {kept}."), file=sys.stderr)
             places = [*_list_cases(cluster, worker, selection), *own]
             start = replace(start, planned=len(places) * len(worker.backends))
             done = set(start._keys())
@@ -111,8 +129,8 @@ def survey(
             try:
                 with progress(total=len(places), description="survey", unit="case") as bar:
                     bar.update(len(done))
-                    for rows in _measure(cluster, worker, left, own, environment):
-                        collector.add(rows)
+                    for rows, files in _measure(cluster, worker, left, own, environment):
+                        collector.add(rows, files)
                         bar.update(len(rows) // len(worker.backends))
                 return collector.finish(places)
             finally:
@@ -161,8 +179,8 @@ def _measure(
     places: Sequence[Place],
     own: Mapping[Place, Case],
     environment: Mapping[str, Any],
-) -> Iterator[list[dict[str, Any]]]:
-    """The rows of a few cases at a time. Tasks are sized by how long the last one took."""
+) -> Iterator[tuple[list[Row], Sequence[str]]]:
+    """The rows and source files of a few cases at a time. The last task's time sizes the next."""
     labels, shared = list(worker.backends), {"device": worker.device, "seed": worker.seed}
     sent: list[Sequence[Place]] = []
     size = 1
@@ -184,7 +202,8 @@ def _measure(
             _require_alike(environment, other)
         size = int(min(count * _TASK_SECONDS / max(batch.seconds, 1e-3), 4 * count, _MOST_CASES))
         pairs = zip(sent[index], batch.results, strict=True)
-        yield [row for place, results in pairs for row in rows_of(place, results, shared)]
+        rows = [row for place, results in pairs for row in rows_of(place, results, shared)]
+        yield rows, batch.files
 
 
 def _patterns(ops: Any, own: Mapping[Place, Case]) -> list[str] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import pickle
 import sys
@@ -9,7 +10,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -23,11 +24,15 @@ from accuracy.inputs import opinfo
 from accuracy.internals import tree_flatten
 from accuracy.oracle.program import tensors_of
 from accuracy.studies.environment import describe_environment, write_flags
+from accuracy.studies.outputs import by_output
 from accuracy.studies.survey.cases import Builder, Case, list_cases
-from accuracy.studies.survey.rows import COUNTS, ERRORS, Place, Row, unmeasured
+from accuracy.studies.survey.code import Imports
+from accuracy.studies.survey.rows import COUNTS, ERRORS, Place, Row, steady, unmeasured
 from accuracy.verdict.results import Measurement
 
 _WEAKEST_FIRST = ("unknown", "unchecked", "estimated", "bounded")
+
+_imports = cache(Imports)
 
 
 def preload(with_opinfo: bool, with_refs: bool) -> None:
@@ -38,6 +43,7 @@ def preload(with_opinfo: bool, with_refs: bool) -> None:
                 opinfo.operators()
             backends = ["refs"] if with_refs else []
             compare(torch.exp, torch.ones(2), backends=backends).to_frame()
+    _imports()  # what is loaded from here on may be the user's
 
 
 @dataclass(eq=False)
@@ -75,7 +81,7 @@ class Worker:
 
     def measure(
         self, request: tuple[Place, bytes, Sequence[str]]
-    ) -> tuple[dict[str, Row], dict[str, Any]]:
+    ) -> tuple[dict[str, Row], dict[str, Any], list[str]]:
         """The results of some backends on a case, which is pickled if it is the user's own."""
         place, packed, labels = request
         write_flags(self._environment["flags"])  # in case a backend has left one changed
@@ -91,7 +97,7 @@ class Worker:
                 torch.cuda.synchronize()
             except RuntimeError:
                 os.abort()  # after a kernel's fault, every later call in this process would fail
-        return results, self._environment
+        return results, self._environment, _imports().new_files()
 
     def moved(self, case: Case) -> Case:
         device = torch.device(self.device)
@@ -129,6 +135,11 @@ def _figures(measurement: Measurement) -> Row:
     if summary := measurement.summary:
         row |= {name: int(getattr(summary, name)) for name in COUNTS}
         row |= {name: float(getattr(summary, name)) for name in ERRORS}
+    if len(measurement.parts) > 1:
+        outputs = by_output(measurement)
+        row["outputs"] = json.dumps(
+            {path: each | {"reason": steady(each["reason"])} for path, each in outputs.items()}
+        )
     statuses = {getattr(leaf, "status", None) for leaf in tree_flatten(measurement.precise)[0]}
     row["oracle"] = next((status for status in _WEAKEST_FIRST if status in statuses), None)
     if measurement.verdict == "undecided":

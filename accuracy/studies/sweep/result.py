@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
-from accuracy.floats import dtype_name
+from accuracy.floats import dtype_name, format_of
+from accuracy.gate import Gated, Outcome, objections_to
 from accuracy.metrics import Summary
-from accuracy.tables import html_table, text_table
+from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.deferred import Deferred
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class SweepErrors(Summary):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Sweep:
+class Sweep(Gated):
     """The errors of each backend over the values of a format; `sweep["eager"]` gives one's.
 
     - `total`: the inputs planned. `exhaustive`: they are all there are between `low` and `high`.
@@ -121,6 +122,39 @@ class Sweep:
     def __len__(self) -> int:
         return len(self.backends)
 
+    def objections(self, max_ulp: float | None = None) -> list[str]:
+        """What was not measured, and the errors beyond `max_ulp`.
+
+        The default limit is 1 ULP, 4 in float32 and float64, and 0 for integers.
+        """
+        limit = self._limit(max_ulp)
+        unfinished = ["the sweep was interrupted"] if self.partial else []
+        return unfinished + objections_to(self._outcome(label, limit) for label in self)
+
+    def verdict(self, max_ulp: float | None = None) -> str:
+        """Whether it passes, and on which inputs, in a sentence."""
+        if objections := self.objections(max_ulp):
+            return f"not ok on {self._extent()}: {'; '.join(objections)}"
+        return f"ok: within {self._limit(max_ulp):g} ULP on {self._extent()}"
+
+    def _limit(self, max_ulp: float | None) -> float:
+        if max_ulp is not None:
+            return max_ulp
+        dtype = self.output_dtype
+        inexact = dtype.is_floating_point or dtype.is_complex
+        return (4 if format_of(dtype).bits >= 32 else 1) if inexact else 0
+
+    def _outcome(self, label: str, limit: float) -> Outcome:
+        errors = self[label]
+        if errors.status != "ran":
+            return Outcome(label, errors.status, errors.reason)
+        if errors.count and not errors.max_ulp <= limit:
+            size = f"{errors.max_ulp:.4g} ULP at {errors.worst_input}, and the limit is {limit:g}"
+            return Outcome(label, "inaccurate", f"its error is {size}")
+        if errors.unknown:
+            return Outcome(label, "undecided", f"{errors.unknown:,} inputs have no true value")
+        return Outcome(label, "within_budget", count=errors.count)
+
     def to_frame(self, *, by: str = "backend") -> pd.DataFrame:
         """A row for each backend; or, for each backend, one `by="binade"` or `by="input"`."""
         import pandas as pd
@@ -156,11 +190,15 @@ class Sweep:
             "partial": self.partial
         }
 
-    def _caption(self) -> str:
+    def _extent(self) -> str:
         what = "inputs" if self.arity == 1 else "pairs"
         extent = f"all {self.total:,} {what}" if self.exhaustive else f"{self.total:,} samples"
         ends = [("from", self.low), ("to", self.high)]
         extent += "".join(f" {word} {end:g}" for word, end in ends if end is not None)
+        return extent if self.exhaustive else f"{extent} (sampled: other {what} may be worse)"
+
+    def _caption(self) -> str:
+        extent = self._extent()
         if self.partial:
             done = max(errors.count + errors.unknown for errors in self.backends.values())
             extent = f"PARTIAL, interrupted after {done:,} of {extent}"
@@ -187,7 +225,7 @@ class Sweep:
         return notes
 
     def __repr__(self) -> str:
-        return "\n".join([self._caption(), text_table(*self._table()), *self._notes()])
+        return printable("\n".join([self._caption(), text_table(*self._table()), *self._notes()]))
 
     def _repr_html_(self) -> str:
         notes = self._notes()

@@ -1,0 +1,24 @@
+"""The figures of each output, for the rows of a study that pool several."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from accuracy.verdict.results import Measurement
+
+_FIGURES = ("max_ulp", "max_finite_ulp", "mean_ulp", "rmse", "distance")
+_COUNTS = ("count", "special_mismatches")
+
+
+def by_output(measured: Measurement) -> dict[str, dict[str, Any]]:
+    """Each output's verdict and figures under its path. They are stored, so names stay."""
+    found = {}
+    for part in measured.parts:
+        row: dict[str, Any] = {"verdict": part.verdict, "reason": part.reason}
+        row["cause"] = part.causes[0].name if part.causes else None
+        if summary := part.summary:
+            row |= {name: float(getattr(summary, name)) for name in _FIGURES}
+            row |= {name: int(getattr(summary, name)) for name in _COUNTS}
+        found[part.path] = row
+    return found
