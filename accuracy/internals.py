@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any
 
@@ -11,8 +14,16 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import (
+    TreeSpec,
+    register_pytree_node,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 __all__ = [
     "OpOverload",
@@ -38,6 +49,58 @@ def lazy_views_honoured() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def mode_flags_kept() -> Iterator[None]:
+    """Dispatch modes note in globals that one is active, which goes wrong if two threads do it."""
+    names = vars(_python_dispatch)
+    before = {k: x for k, x in names.items() if k.startswith("_is_in_") and isinstance(x, bool)}
+    try:
+        yield
+    finally:
+        names.update(before)
+
+
+@contextmanager
+def compiler_off_if(condition: Callable[[], bool]) -> Iterator[None]:
+    """The stance "force_eager", which is global, for just the calls that meet a condition."""
+    from torch._dynamo import eval_frame
+
+    usual = eval_frame._stance
+
+    class Stance:
+        def __getattr__(self, name: str) -> Any:
+            return "force_eager" if name == "stance" and condition() else getattr(usual, name)
+
+    stance: Any = Stance()
+    eval_frame._stance = stance
+    try:
+        yield
+    finally:
+        if eval_frame._stance is stance:
+            eval_frame._stance = usual
+
+
+_BODY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_PROCESS = os.getpid()  # OpenMP's threads do not survive a fork
+
+
+@functools.cache
+def _openmp() -> Any:
+    """libgomp's entry point, which LLVM's and Intel's runtimes share, if torch is linked to one."""
+    with suppress(OSError, AttributeError):
+        signature = ctypes.CFUNCTYPE(None, _BODY, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
+    return None
+
+
+def on_torch_threads(work: Callable[[], object], count: int) -> bool:
+    """Run `work`, which must not raise, on each of `count` threads, if those can be reached."""
+    parallel = _openmp() if count > 1 and os.getpid() == _PROCESS else None
+    if parallel:
+        parallel(_BODY(lambda _: work()), None, count, 0)
+    return bool(parallel)
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
@@ -61,6 +124,17 @@ def defining_module(op: OpOverload | OpOverloadPacket) -> str | None:
     """The module in which `torch.library.custom_op` made the operator, if it did."""
     definition = torch._library.custom_ops.OPDEFS.get("::".join(str(op).split(".")[:2]))
     return definition._init_fn.__module__ if definition else None
+
+
+def chosen_overload(packet: OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload:
+    """The overload that a call with these arguments reaches."""
+    name = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)  # type: ignore[attr-defined]
+    return getattr(packet, name)
+
+
+def register_container(kind: type, parts: Callable[[Any], list[Any]]) -> None:
+    """Let the tree functions enter a class that is built from its `parts`, in order."""
+    register_pytree_node(kind, lambda x: (parts(x), None), lambda items, _: kind(*items))
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -97,6 +171,12 @@ def has_plain_memory(tensor: Tensor) -> bool:
     subclass = type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
     exotic = tensor.is_quantized or tensor.is_nested or tensor.is_meta or subclass
     return tensor.layout == torch.strided and not exotic
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether torch allocated its memory, and no other tensor or array shares it."""
+    storage = tensor.untyped_storage()  # which counts as a user too
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 def version(tensor: Tensor) -> int:

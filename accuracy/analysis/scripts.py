@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,14 +11,15 @@ from typing import Any
 import mpmath
 import torch
 
-from accuracy.analysis.compare import Trial
 from accuracy.analysis.sources import TENSOR, NoSource, Writer
+from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Backend
 from accuracy.causes.tracing import record_kernel
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, round_to_format, ulp
 from accuracy.oracle.program import tensors_of
-from accuracy.verdict.judging import Verdict
+from accuracy.processwide import gradual_underflow
+from accuracy.verdict.hearing import Verdict
 from accuracy.verdict.results import Measurement
 
 _CALL = "fn(*inputs, **kwargs)"
@@ -50,6 +52,7 @@ _MOST_ELEMENTS = 4096
 _RESERVED = {"fn", "kernel", "tensor", "flatten", "inputs", "kwargs", "result", "Decimal"}
 
 
+@gradual_underflow()
 def write_script(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
@@ -69,6 +72,8 @@ def write_script(
         else:
             writer.callable("fn", fn, lambda: program)
             run = _RUNS.get(backend.name) or _through_the_package(backend)
+        if program.written and (backend.name is None or backend.name in _RUNS):
+            run += f"\nresult = [result, {', '.join(map(_argument, program.written))}]"
         arguments = _arguments(writer, inputs, kwargs)
     except NoSource:
         raise AccuracyError(
@@ -93,8 +98,15 @@ def _through_the_package(backend: Backend) -> str:
     return (
         "import accuracy  # from torch-accuracy, which prepares this backend\n\n"
         f"name = {backend.label!r}\n"
-        "result = accuracy.compare(fn, *inputs, kwargs=kwargs, backends=[name])[name].output"
+        "measured = accuracy.compare(fn, *inputs, kwargs=kwargs, backends=[name])[name]\n"
+        "result = [part.output for part in measured.parts] or measured.output"
     )
+
+
+def _argument(name: str) -> str:
+    """The source of a tensor with a name such as "input 1" or "input cache.keys"."""
+    key, path = re.split(r"(?=[.[])|$", name.removeprefix("input "), maxsplit=1)
+    return f"inputs[{key}]{path}" if key.isdigit() else f"kwargs[{key!r}]{path}"
 
 
 def _arguments(writer: Writer, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

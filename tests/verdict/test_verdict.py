@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from accuracy import compare
+from accuracy.analysis.compare import measure
 from accuracy.backends.quantization import Grid, Quantization
-from accuracy.budget import Budget
+from accuracy.backends.running import Run
 from accuracy.oracle.recording.recorder import record
-from accuracy.oracle.truth.api import settle
-from accuracy.verdict.judging import judge
 from benchmarks.specimens.parts import ALL, BF16, F16, F32, F64, HALVES, truncating
 
 
@@ -223,10 +222,10 @@ def test_int8_is_held_to_its_own_grids():
     def verdict(codes, quantization):
         first, second, last = grids(codes)
         output = last.round(F.linear(first.round(x), second.round(weight))).float()
-        return judge(Budget(program, quantization=quantization), [output], truth)[0].name
+        runs = {"eager": Run("ran", output, quantization=quantization)}
+        return measure(program, runs)["eager"].verdict
 
-    program = record(F.linear, [x, weight], None)
-    truth, int8 = settle(program, "auto", "ignore"), Quantization(tuple(grids(127)))
+    program, int8 = record(F.linear, [x, weight], None), Quantization(tuple(grids(127)))
     assert verdict(127, int8) == "within_budget"
     assert verdict(31, int8) == "inaccurate"
     assert verdict(127, None) == "inaccurate"

@@ -21,10 +21,12 @@ from accuracy.floats import dtype_name
 from accuracy.oracle.program import Step, tensors_of
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.truth.api import Oracle, check_options
+from accuracy.processwide import gradual_underflow
 
 __all__ = ["Advice", "Explanation", "StepError", "explain"]
 
 
+@gradual_underflow()
 def explain(
     fn: Callable[..., Any],
     *inputs: Any,
@@ -54,7 +56,7 @@ def explain(
     if chosen.name == "eager" and chosen.device is None:
         run = Run("ran", program.result)
     else:
-        run = run_backend(chosen, fn, inputs, kwargs, program.mutated)
+        run = run_backend(chosen, fn, inputs, kwargs, program)
     if run.status != "ran":
         return Explanation(chosen.label, f"{run.status}: {run.reason}")
     if run.own_program:

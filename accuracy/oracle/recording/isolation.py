@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import random
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 
 from accuracy import internals
-from accuracy.oracle.recording.state import keep_state
+from accuracy.oracle.recording.state import keep_contents, keep_state
+from accuracy.oracle.room import require_room
+from accuracy.processwide import callers_underflow, shared
 
 # Memory kept on each side of a view, so that a kernel that reads past it finds the same bytes.
 # It is a multiple of every vector width, so the copy keeps its alignment too.
@@ -37,7 +40,9 @@ def _copy_sharing(tensors: list[Tensor]) -> Iterator[Tensor]:
     """Copies of tensors that share one storage, sharing another."""
     starts, stops = zip(*map(_extent, tensors), strict=True)
     start = max(min(starts) // _MARGIN_BYTES - 1, 0) * _MARGIN_BYTES
-    storage = as_bytes(tensors[0])[start : max(stops) + _MARGIN_BYTES].clone().untyped_storage()
+    memory = as_bytes(tensors[0])[start : max(stops) + _MARGIN_BYTES]
+    require_room(len(memory), memory.device, "a copy of an input")
+    storage = memory.clone().untyped_storage()
     for tensor in tensors:
         offset = int(tensor.storage_offset()) - start // tensor.element_size()
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -86,7 +91,10 @@ def keep_memory(stack: ExitStack, tensor: Tensor) -> None:
 
 def _restore(memory: Tensor, saved: Tensor) -> None:
     storage = memory.untyped_storage()  # which `resize_` or `share_memory_` may have emptied
-    if storage.data_ptr() and storage.nbytes() >= len(saved) and not torch.equal(memory, saved):
+    if not storage.data_ptr() or storage.nbytes() < len(saved):
+        return
+    word = torch.uint8 if len(saved) % 8 else torch.int64
+    if not torch.equal(memory.view(word), saved.view(word)):  # it may be mapped read-only
         memory.copy_(saved)
 
 
@@ -112,8 +120,10 @@ def isolated(
     Of a kernel only the buffers are restored: what else it remembers may be its fault.
     """
     with ExitStack() as stack:
+        stack.enter_context(callers_underflow())
         if not is_kernel:
-            objects = (x for x in internals.tree_leaves(inputs) if not isinstance(x, Tensor))
+            objects = [x for x in internals.tree_leaves(inputs) if not isinstance(x, Tensor)]
+            keep_contents(stack, objects)
             keep_state(stack, [fn, *objects])
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -133,8 +143,22 @@ def isolated(
         yield stack
 
 
-def uncompiled() -> AbstractContextManager[Any]:
-    """Dynamo cannot compile under a mode, and would skip for good a frame that it met there."""
+_watching = threading.local()
+_mode_flags_kept = shared(internals.mode_flags_kept)
+_compiler_off = shared(lambda: internals.compiler_off_if(lambda: getattr(_watching, "on", False)))
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Dynamo cannot compile under a mode, and would skip for good a frame that it met there.
+
+    Other threads go on compiling: one may be measuring a compiled kernel.
+    """
     # Loading it takes seconds, so only where it is in use. flex_attention loads it when called.
     in_use = sys.modules.keys() & {"torch._dynamo", "torch.nn.attention.flex_attention"}
-    return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
+    before, _watching.on = getattr(_watching, "on", False), True
+    try:
+        with _mode_flags_kept(), _compiler_off() if in_use else nullcontext():
+            yield
+    finally:
+        _watching.on = before

@@ -1,0 +1,56 @@
+"""Where causes are sought: in the whole of a small program, and in one tile of a large one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from accuracy.causes import find_causes
+from accuracy.causes.probes import Subject
+from accuracy.oracle.program import Program
+from accuracy.oracle.tiles.slicing import largest_tensor
+from accuracy.oracle.truth.tiled import Truth
+from accuracy.verdict.hearing import Verdict
+from accuracy.verdict.results import Cause
+
+#: A search emulates many faults on the CPU, so it keeps to programs with tensors of this size,
+_SMALL = 2**20
+#: or else to a tile with about this much work, and at least so many outputs.
+_WORK, _LEAST = 2**19, 512
+
+
+def is_small(program: Program) -> bool:
+    return largest_tensor(program, streamed=False) <= _SMALL
+
+
+def causes_of(
+    subject: Subject,
+    truth: Truth,
+    place: int,
+    output: Tensor,
+    verdict: Verdict,
+    worst: tuple[int, ...] | None,
+) -> tuple[Cause, ...]:
+    """`worst` is the element to look around, if the verdict names none."""
+    if is_small(subject.program):
+        return find_causes(subject, place, output, truth.whole()[place], verdict)
+    index = worst if verdict.index is None else verdict.index
+    if index is None or verdict.name not in ("within_budget", "inaccurate", "wrong"):
+        return ()
+    tile = truth.tiling.around(place, index, _WORK, _LEAST)
+    assert tile.box is not None
+    budget, (precise,) = subject.budget.of(tile), truth.of(tile)
+    own = subject.budget.tiling is truth.tiling
+    program = budget.standing_alone() if own else truth.tiling.program_of(tile)
+    beyond = verdict.beyond if verdict.beyond is None else tile.of(verdict.beyond)
+    corner = all(span.stop == size for span, size in zip(tile.box, output.shape, strict=True))
+    part = Subject(program, budget, subject.casts, corner=corner)
+    found = find_causes(
+        part, 0, tile.of(output.to_dense()), precise, replace(verdict, beyond=beyond)
+    )
+    subject.budget.release(), truth.release()
+    if precise.shape == output.shape:
+        return found
+    where = ", ".join(f"{span.start}:{span.stop}" for span in tile.box)
+    return tuple(replace(cause, evidence=f"in [{where}], {cause.evidence}") for cause in found)
