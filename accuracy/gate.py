@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 OK = ("accurate", "within_budget")
 JUDGED = (*OK, "inaccurate", "wrong")
 
+_MOST_REASONS = 3
+
 
 class Gated(ABC):
     """A result that passes or fails as a whole."""
@@ -62,8 +64,8 @@ def objections_to(outcomes: Iterable[Outcome], optional: Collection[str] = ()) -
         for verdict in dict.fromkeys(outcome.verdict for outcome in failing):
             found.append(_failure([each for each in failing if each.verdict == verdict], len(own)))
         if not (failing or backend in optional or any(outcome.judged for outcome in own)):
-            why = "the result has no elements" if own[0].verdict in OK else own[0].reason
-            found.append(f"nothing of {backend} was judged: {why or own[0].verdict}")
+            reasons = list(dict.fromkeys(map(_why_unjudged, own)))[:_MOST_REASONS]
+            found.append(f"nothing of {backend} was judged: {'; '.join(reasons)}")
     if not found and not any(each.judged for own in by_backend.values() for each in own):
         found.append("nothing was judged")
     return found
@@ -72,6 +74,12 @@ def objections_to(outcomes: Iterable[Outcome], optional: Collection[str] = ()) -
 def unjudged(outcomes: Iterable[Outcome], optional: Collection[str] = ()) -> list[str]:
     """The objections that would remain if every failure were excused."""
     return objections_to((replace(outcome, excused=True) for outcome in outcomes), optional)
+
+
+def _why_unjudged(outcome: Outcome) -> str:
+    if outcome.verdict in OK:
+        return "the result has no elements"
+    return outcome.reason or outcome.verdict
 
 
 def _failure(alike: list[Outcome], total: int) -> str:

@@ -19,7 +19,7 @@ from accuracy.errors import AccuracyError
 from accuracy.internals import tree_flatten, tree_unflatten
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs
-from accuracy.tables import html_table, text_table
+from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.judging import overall
 from accuracy.verdict.results import Measurement
 
@@ -46,7 +46,8 @@ class Shrunk:
         return [(place, before, tuple(x.shape)) for place, (before, x) in enumerate(pairs)]
 
     def _title(self) -> str:
-        return f"{self.measurement.backend} is still {self.measurement.verdict}; see .script"
+        label = printable(self.measurement.backend)
+        return f"{label} is still {self.measurement.verdict}; see .script"
 
     def __repr__(self) -> str:
         return f"{self._title()}\n{text_table(('input', 'given', 'shrunk'), self._rows())}"

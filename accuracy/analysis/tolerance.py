@@ -19,7 +19,7 @@ from accuracy.errors import AccuracyError, UnknownValueError
 from accuracy.floats import Format, format_of, round_to_format
 from accuracy.metrics.pairs import is_integer
 from accuracy.processwide import gradual_underflow
-from accuracy.tables import html_table, text_table
+from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.results import Measurement
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Tolerance:
 
     def _remarks(self) -> list[str]:
         alone = f"The SNR floor alone lets one element be off by {self.hidden_outlier:.2g}."
-        return [alone, *self.notes]
+        return [alone, *map(printable, self.notes)]
 
     def __repr__(self) -> str:
         return "\n".join([self._title(), text_table(_HEADER, self._rows()), *self._remarks()])

@@ -61,6 +61,8 @@ def command(
     """
     from accuracy.display.reports.plan import Settings, plan
 
+    if show and check:
+        raise AccuracyError("--list runs nothing, so --check has nothing to judge; drop one")
     names = notebooks or []
     files = [path for path in map(Path, names) if path.suffix.lower() in _SETTINGS]
     files += [file] if file else []

@@ -85,7 +85,7 @@ def _read(path: Path) -> TensorFile:
     try:
         if not path.stat().st_size and path.is_file():
             raise AccuracyError(f"{path} is empty; save or copy it again")
-        unnamed, named = reader(path)
+        entries = _entries(path, *reader(path))
     except AccuracyError:
         raise
     except Exception as error:
@@ -96,6 +96,12 @@ def _read(path: Path) -> TensorFile:
             f"({describe(error)[:200]}); check its ending (.npy, .npz, .safetensors or .pt), "
             "unpack it, or fetch it if it is a Git LFS pointer"
         ) from error
+    if not entries:
+        raise AccuracyError(f"{path} holds no tensors")
+    return TensorFile(path, tuple(entries), keeps_order=reader is not _safetensors)
+
+
+def _entries(path: Path, unnamed: list[Any], named: dict[str, Any]) -> list[Entry]:
     lone = len(unnamed) + len(named) == 1
     entries = [
         Entry(path.name + ("" if lone else f"[{place}]"), None, _converted(value))
@@ -103,9 +109,7 @@ def _read(path: Path) -> TensorFile:
     ]
     for name, value in named.items():
         entries.append(Entry(name, name, _converted(value), _is_setting(value) and not lone))
-    if not entries:
-        raise AccuracyError(f"{path} holds no tensors")
-    return TensorFile(path, tuple(entries), keeps_order=reader is not _safetensors)
+    return entries
 
 
 def _is_setting(value: Any) -> bool:

@@ -28,7 +28,7 @@ class JUnitReader:
         self._ready: list[str | int] = []
         self._header = ""
         self._failed = self._passing_on = False
-        self._count = self._cases = self._skipped = 0
+        self._count = self._declared = self._cases = self._skipped = 0
         self._parser = expat.ParserCreate("utf-8")
         self._parser.StartElementHandler = self._start
         self._parser.EndElementHandler = self._end
@@ -61,7 +61,8 @@ class JUnitReader:
             rest = data[max(0, self._parser.ErrorByteIndex - fed) :].decode(errors="ignore")
             for text in (part for parts in ([rest], pieces) for part in parts):
                 yield html.unescape(text.replace("<testcase", f"\n{_SEPARATOR}\n"))
-        ending = f"FAILED (failures={self._count})" if self._count else "OK"
+        failed = max(self._count, self._declared)
+        ending = f"FAILED (failures={failed})" if failed else "OK"
         yield f"\nRan {max(0, self._cases - self._skipped)} tests in 0s\n{ending}\n"
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
@@ -70,6 +71,10 @@ class JUnitReader:
             suite = re.sub(r"[^\w.]", "_", attributes.get("classname", ""))
             self._header, self._failed = f"FAIL: {test} ({suite or '_'})", False
             self._cases += attributes.get("status") not in ("notrun", "disabled")
+        elif tag in ("testsuites", "testsuite"):  # a crashed suite may count what it does not show
+            counts = (attributes.get(name, "") for name in ("failures", "errors"))
+            declared = (int(count) for count in counts if re.fullmatch("[0-9]{1,9}", count))
+            self._declared = max(self._declared, *declared, 0)
         elif tag == "skipped":
             self._skipped += 1
         elif tag in ("failure", "error"):

@@ -27,9 +27,7 @@ def as_path(path: StrPath) -> Path:
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """A temporary file that takes the place of `path` if the block ends without an exception."""
-    target = as_path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise AccuracyError(f"cannot write {path}: it is not a regular file; give a file's name")
+    target = _regular(path)
     temporary = target.with_name(f"{_prefix(target)}.{secrets.token_hex(4)}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +48,7 @@ def replacing(path: StrPath) -> Iterator[Path]:
 def require_writable(path: Path) -> None:
     """Find out before the work, and not after it, whether a file can be put there."""
     try:
-        folder = next(folder for folder in path.resolve().parents if folder.exists())
+        folder = next(folder for folder in _regular(path).parents if folder.exists())
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise _unwritable(path, error) from error
@@ -75,6 +73,13 @@ def locked(path: Path, writer: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _regular(path: StrPath) -> Path:
+    target = as_path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise AccuracyError(f"cannot write {path}: it is not a regular file; give a file's name")
+    return target
 
 
 def _unwritable(path: StrPath, error: OSError) -> AccuracyError:

@@ -1,10 +1,11 @@
-"""The figures of each output, for the rows of a study that pool several."""
+"""What a study's row keeps of a measurement for `diff`, beyond its pooled figures."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from accuracy.metrics import Summary
     from accuracy.verdict.results import Measurement
 
 _FIGURES = ("max_ulp", "max_finite_ulp", "mean_ulp", "rmse", "distance")
@@ -22,3 +23,10 @@ def by_output(measured: Measurement) -> dict[str, dict[str, Any]]:
             row |= {name: int(getattr(summary, name)) for name in _COUNTS}
         found[part.path] = row
     return found
+
+
+def signal_of(summary: Summary | None) -> tuple[int, float] | None:
+    """The count of finite true values and their sum of squares in dB, unless some are left out."""
+    if summary is None or summary.special_mismatches or summary.unknown:
+        return None
+    return summary.finite, summary.signal_db

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from torch.utils._pytree import tree_leaves
@@ -168,7 +168,7 @@ class Comparison(Gated):
     #: Copies of the input tensors, flat.
     inputs: tuple[Any, ...] = ()
     #: The backends that nobody asked for. A file that does not say gets the default one.
-    optional: tuple[str, ...] = ("refs",)
+    optional: tuple[str, ...] = field(default=(), metadata={"unstated": ("refs",)})
 
     def __getitem__(self, label: str) -> Measurement:
         if label not in self.measurements:

@@ -125,6 +125,7 @@ NOTHING_JUDGED = [
     ("report undecided.ipynb", 1, "`eager` is `undecided`"),
     ("report skipped.ipynb", 1, "`nvfuser` is `skipped`"),
     ("report none.yaml", 2, "is empty"),
+    ("report --list", 2, "nothing to judge"),
     ("triage empty.log", 1, "no finished run"),
     ("triage good.log empty.log", 1, "empty.log shows no finished run"),
     ("triage cut.log", 1, "cut short"),
@@ -154,7 +155,7 @@ def test_inductor_without_a_compiler_fails_the_gate(tmp_path):
     "command",
     [
         "compare mm --shape 2x2",
-        f"{SURVEY} mm linalg.det --dtype float16",
+        f"{SURVEY} cummax linalg.det --dtype float16",
         "diff exp.parquet exp.parquet",
         "triage good.log",
         "report triage -p log=good.log",

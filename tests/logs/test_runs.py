@@ -48,6 +48,7 @@ def test_a_whole_run_passes_and_no_part_of_it_does(log, prefix):
         JUNIT.format("<skipped/>"),
         JUNIT.format('<error message="ImportError"/>'),
         JUNIT.format("")[:-9],
+        JUNIT.format("").replace("<testsuite>", '<testsuite errors="1">'),
     ],
 )
 def test_a_log_without_a_numerical_failure_can_still_fail(log):

@@ -252,12 +252,15 @@ def test_results_with_nothing_in_common_are_refused():
         (survey_of(), survey_of(("accurate", 0.5))),
         (compared, accuracy.compare(torch.sin, x)),
         (compared, accuracy.compare(torch.exp, x.half())),
+        [accuracy.compare(f, x - 1.5) for f in (lambda x: x.exp(), lambda x: x.log())],
+        [accuracy.stress(f, x, cases="given") for f in (torch.exp, torch.sin)],
         (swept, accuracy.sweep(torch.cos, "half", low=0, high=1)),
         [accuracy.stress(torch.exp, each, cases="given") for each in (x, x.half())],
     ):
         with pytest.raises(AccuracyError, match="in common"):
             accuracy.diff(*pair)
     assert accuracy.diff(compared, accuracy.compare(lambda x: x.exp(), x)).ok
+    assert accuracy.diff(compared, accuracy.compare(torch.exp, x + 1)).ok  # a new draw of inputs
 
 
 @pytest.mark.parametrize("kind", ["comparison", "stress", "survey", "sweep"])

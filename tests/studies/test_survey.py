@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import mpmath
@@ -16,6 +17,7 @@ import torch
 import accuracy
 from accuracy.errors import AccuracyError
 from accuracy.inputs import opinfo
+from accuracy.oracle.limits import current_limits
 from accuracy.studies.survey.cases import Builder, Case, fingerprint, list_cases
 from accuracy.studies.survey.file import claimed
 from accuracy.studies.survey.rows import Place
@@ -267,6 +269,20 @@ def test_a_finished_survey_is_measured_afresh(tmp_path):
         result = accuracy.survey(**options, out=tmp_path / "run", workers=1)
         assert list(result.to_frame().distance) == [0, distance]
         assert accuracy.load(tmp_path / "run") == result
+
+
+def test_a_limit_on_memory_reaches_the_workers_and_stops_no_resume(tmp_path, capsys):
+    def kernel(x):
+        return x * (current_limits().memory or 0)
+
+    cases = {name: (torch.zeros_like, [torch.ones(1)]) for name in "ab"}
+    options = {"cases": cases, "backends": {"k": kernel}, "out": tmp_path, "workers": 1}
+    first = accuracy.survey(**options)
+    assert set(first.selection["limits"]) == {"precision", "effort"}
+    accuracy.save(replace(first, _table=first._table[:2]), tmp_path)
+    with accuracy.limits(memory=2**30):
+        assert list(accuracy.survey(**options).to_frame().distance) == [0, 0, 0, 2**30]
+    assert "Resuming" in capsys.readouterr().err
 
 
 def test_a_fingerprint_follows_the_globals_of_a_notebook():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING
 
-from accuracy.tables import html_table, text_table
+from accuracy.tables import html_table, printable, text_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,7 +116,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         table = [text_table(_SHOWN, self._rows())] if self.steps else []
-        return "\n".join([*self._notes(), *table])
+        return printable("\n".join([*self._notes(), *table]))
 
     def _repr_html_(self) -> str:
         notes = html_table(("explanation",), [[note] for note in self._notes()])

@@ -68,7 +68,7 @@ def _check_folder(jobs: Sequence[Job], out: Path) -> None:
         data = out / f"{job.name}-data"
         if data.exists() and not (out / f"{job.name}.html").exists():
             raise AccuracyError(f"{data} is not from an earlier report; choose another --out")
-        require_writable(data / "data")
+        require_writable(data / ".probe")
     sources = {job.notebook.path for job in jobs}
     for path, mark in marks.items():
         if path.resolve() in sources or (path.exists() and mark.encode() not in path.read_bytes()):

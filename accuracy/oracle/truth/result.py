@@ -18,7 +18,7 @@ from accuracy.oracle.enclosures import numbers
 from accuracy.oracle.enclosures.interval import EPSILON, Interval
 from accuracy.oracle.enclosures.scalars import to_mpf
 from accuracy.processwide import gradual_underflow
-from accuracy.tables import format_cell, html_table
+from accuracy.tables import format_cell, html_table, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -236,7 +236,7 @@ class Precise:
             for value, radius in self._first_rows()
         ]
         more = ", ..." if self.value.numel() > _SHOWN else ""
-        reason = f"; {self.reason}" if self.reason else ""
+        reason = f"; {printable(self.reason)}" if self.reason else ""
         return f"Precise([{', '.join(shown)}{more}], {self._title()}{reason})"
 
     def _repr_html_(self) -> str:

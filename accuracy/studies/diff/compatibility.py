@@ -7,9 +7,11 @@ from typing import Any
 
 from accuracy.errors import AccuracyError
 from accuracy.floats.formats import dtype_name
-from accuracy.metrics import Summary
 from accuracy.studies.environment import differences
+from accuracy.studies.outputs import signal_of
 from accuracy.studies.store import kind_of
+from accuracy.studies.stress.result import Stress
+from accuracy.studies.survey.cases import fingerprint
 from accuracy.studies.survey.result import Survey
 from accuracy.studies.sweep.result import Sweep
 from accuracy.verdict.results import Comparison
@@ -39,12 +41,18 @@ def require_comparable(old: Any, new: Any) -> list[str]:
                 f"the {kind_of(old)}s cover other inputs ({unlike[0]}), so they have nothing in "
                 "common; run both on the same ones"
             )
-        if old.name != new.name:
-            if not _same_true_values(old, new):
-                raise AccuracyError(
-                    f"{old.name!r} and {new.name!r} have other true values, so they have nothing "
-                    "in common; run one function, with each version as a backend"
-                )
+    if not isinstance(old, Survey):
+        renamed, agree = old.name and new.name and old.name != new.name, _agreement(old, new)
+        if renamed:
+            differ = not (agree and all(agree))
+        else:  # which proves little, since every lambda has one name
+            differ = bool(agree) and not any(agree) and _same_inputs(old, new)
+        if differ:
+            raise AccuracyError(
+                f"the earlier {old.name!r} and the later {new.name!r} have other true values, so "
+                "they have nothing in common; run one function, with each version as a backend"
+            )
+        if renamed:
             notes.append(f"the function was {old.name!r} and is {new.name!r}")
     return notes
 
@@ -55,19 +63,27 @@ def _inputs(result: Sweep | Comparison) -> dict[str, Any]:
     return {"inputs": [f"{dtype_name(x.dtype)}{list(x.shape)}" for x in result.inputs]}
 
 
-def _same_true_values(old: Any, new: Any) -> bool:
-    """Going by their sums of squares, which every result keeps."""
+def _same_inputs(old: Any, new: Any) -> bool:
+    """As far as the results show. A stress run keeps none, and a sample depends on its seed."""
+    if isinstance(old, Comparison):
+        return bool(old.inputs) and fingerprint(old.inputs) == fingerprint(new.inputs)
+    return isinstance(old, Sweep) and all(r.exhaustive and not r.partial for r in (old, new))
 
-    def summaries(result: Any) -> dict[Any, Summary]:
-        if isinstance(result, Sweep):
-            return {(binade.low, binade.high): binade for binade in result["eager"].binades}
-        return {part.path: part.summary for part in result["eager"].parts if part.summary}
 
-    earlier, later = summaries(old), summaries(new)
-    both = [(earlier[key], later[key]) for key in earlier.keys() & later.keys()]
-    alike = [
-        math.isclose(a.signal_db, b.signal_db, abs_tol=_SAME_SIGNAL_DB)
-        for a, b in both
-        if a.finite == b.finite > 0  # the sum leaves out what either side does not have finite
+def _agreement(old: Any, new: Any) -> list[bool]:
+    """Whether the true values agree, in each part of which both results keep their size."""
+    earlier, later = _signals(old), _signals(new)
+    both = ((earlier[key], later[key]) for key in earlier.keys() & later.keys())
+    return [
+        was[0] == now[0] and math.isclose(was[1], now[1], abs_tol=_SAME_SIGNAL_DB)
+        for was, now in both
+        if was and now and (was[0] or now[0])
     ]
-    return bool(alike) and all(alike)
+
+
+def _signals(result: Any) -> dict[Any, tuple[int, float] | None]:
+    if isinstance(result, Stress):
+        return {row.case: row.signal for row in result if row.backend == "eager"}
+    if isinstance(result, Sweep):
+        return {(b.low, b.high): signal_of(b) for b in result["eager"].binades}
+    return {part.path: signal_of(part.summary) for part in result["eager"].parts}

@@ -42,6 +42,12 @@ def _stored_fields(cls: Any) -> list[str]:
     return [f.name for f in dataclasses.fields(cls) if f.init and f.metadata.get("stored", True)]
 
 
+def _unstated_fields(cls: Any) -> dict[str, Any]:
+    """What a file that lacks a field means by that, where it is not the field's default."""
+    fields = dataclasses.fields(cls)
+    return {f.name: f.metadata["unstated"] for f in fields if "unstated" in f.metadata}
+
+
 class Encoder:
     """Turns a result into JSON values, and gathers the bytes of its tensors in `data`."""
 
@@ -135,9 +141,8 @@ class Decoder:
                 return tuple(self.decode(items))
             case {"record": name, "fields": fields}:
                 cls = _CLASSES[name]
-                return cls(
-                    **{k: self.decode(fields[k]) for k in _stored_fields(cls) if k in fields}
-                )
+                stated = {k: self.decode(fields[k]) for k in _stored_fields(cls) if k in fields}
+                return cls(**_unstated_fields(cls) | stated)
             case dict():
                 raise ValueError(f"an entry of no known kind, with the keys {list(value)}")
         return value

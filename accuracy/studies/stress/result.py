@@ -39,6 +39,8 @@ class StressRow:
     count: int | None = field(default=None, repr=False)
     #: If there are several outputs, the verdict and the figures of each, by its path.
     outputs: dict[str, dict[str, Any]] | None = field(default=None, repr=False, compare=False)
+    #: The size of the true values, by which `diff` tells two functions apart.
+    signal: tuple[int, float] | None = field(default=None, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -54,6 +56,8 @@ class Stress(Gated):
     """Every case on every backend."""
 
     rows: tuple[StressRow, ...]
+    #: The function's name.
+    name: str = ""
 
     def __iter__(self) -> Iterator[StressRow]:
         return iter(self.rows)

@@ -24,7 +24,7 @@ from accuracy.oracle.recording.isolation import isolated
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.truth.api import check_options
 from accuracy.progress import progress
-from accuracy.studies.outputs import by_output
+from accuracy.studies.outputs import by_output, signal_of
 from accuracy.studies.stress.cases import GROUPS, Arguments, Case, cases_of, replace_tensors
 from accuracy.studies.stress.result import Stress, StressRow
 from accuracy.verdict.results import Cause, Measurement
@@ -66,7 +66,7 @@ def stress(
     rows = tuple(row for case in bar for row in bench.rows(case))
     if not rows:
         raise AccuracyError(f"no case among {cases!r} applies to these inputs; choose others")
-    return Stress(_without_chance_causes(rows))
+    return Stress(_without_chance_causes(rows), getattr(fn, "__name__", type(fn).__name__))
 
 
 def _without_chance_causes(rows: tuple[StressRow, ...]) -> tuple[StressRow, ...]:
@@ -196,6 +196,7 @@ class _Bench:
                 kwargs=kept[1],
                 count=found.count,
                 outputs=by_output(found) if len(found.parts) > 1 else None,
+                signal=signal_of(found.summary),
             )
 
     def _stale(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,6 +43,8 @@ DTYPES = ("float16", "bfloat16", "float32")
 # A task is long enough to hide Dask's cost, and short enough to lose little with the driver.
 _TASK_SECONDS = 1.0
 _MOST_CASES = 128
+# The limit on memory belongs to the machine, like the number of workers, so a resume may change it.
+_SELECTING_LIMITS = ("precision", "effort")
 
 
 def survey(
@@ -95,7 +97,7 @@ def survey(
         "cases": [[*p.key[:2], fingerprint((c.fn, c.inputs, c.kwargs))] for p, c in own.items()],
         "oracle": oracle if isinstance(oracle, str) else fingerprint(oracle),
         "casts": casts,
-        "limits": {name: str(limit) for name, limit in asdict(current_limits()).items()},
+        "limits": {name: str(getattr(current_limits(), name)) for name in _SELECTING_LIMITS},
     }
     warm = partial(preload, patterns != [], any(b.name == "refs" for b in worker.backends.values()))
     cluster = Cluster(workers, scheduler, timeout=timeout, memory_limit=memory_limit, preload=warm)
