@@ -7,6 +7,7 @@ function `command`. It imports heavy libraries inside that function, so `--help`
 from __future__ import annotations
 
 import errno
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from typing import Annotated, Any
 import typer
 
 from accuracy.cli._output import complain
-from accuracy.cli._session import Session, entered, on_console
+from accuracy.cli._session import Session, entered, on_console, take_stdout
 from accuracy.errors import AccuracyError
 from accuracy.version import __version__
 
@@ -32,7 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     accuracy ...
     0
     """
-    return _run(on_console(sys.argv[1:] if arguments is None else list(arguments)))
+    if arguments is None:  # the process is this command's own
+        arguments = sys.argv[1:]
+        sys.stdout = os.fdopen(take_stdout(), "w", encoding=sys.stdout.encoding)
+    return _run(on_console(list(arguments)))
 
 
 def _run(session: Session) -> int:

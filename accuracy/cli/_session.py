@@ -66,6 +66,13 @@ def on_console(arguments: Sequence[str] = ()) -> Session:
     return Session(arguments, write)
 
 
+def take_stdout() -> int:
+    """A private descriptor of standard output. What native code prints goes to standard error."""
+    own = os.dup(1)
+    os.dup2(2, 1)
+    return own
+
+
 def current() -> Session:
     return _session.get(None) or on_console()
 
@@ -138,8 +145,7 @@ def serve(
     run: Callable[[Session], int], arguments: list[str], fatal: dict[str, str], is_probe: bool
 ) -> None:
     """The child's side. It replies only once the command is over."""
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    replies = os.fdopen(take_stdout(), "wb")
     _follow_parent()
     lines: list[tuple[str, str]] = []
     sys.argv = ["accuracy", *arguments]

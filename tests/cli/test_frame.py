@@ -29,6 +29,10 @@ def test_the_studies_start_without_what_windows_lacks(tmp_path):
 import os, sys, torch
 sys.modules["resource"] = None
 import accuracy, accuracy.display.reports.batch
+accuracy.save, accuracy.sweep, accuracy.diff
+del sys.modules["resource"]
+import psutil  # IPython needs it, and its Linux half needs `resource`
+sys.modules["resource"] = None
 accuracy.explore
 del os.fork
 accuracy.save(accuracy.sweep(torch.neg, "half", low=1, high=2), "run")
@@ -79,3 +83,16 @@ def test_json_is_strict_and_keeps_special_values(capsys):
         "errors": [0.5, "-inf", "nan"],
         "rows": [{"count": 1}, {"count": None}],
     }
+
+
+def test_what_native_code_prints_stays_out_of_the_result(tmp_path):
+    (tmp_path / "empty.log").touch()
+    code = """
+import os, sys, accuracy.logs, accuracy.cli
+read = accuracy.logs.read_log
+accuracy.logs.read_log = lambda *paths: os.write(1, b"noise") and read(*paths)
+accuracy.cli.main()
+"""
+    command = [sys.executable, "-c", code, "triage", "empty.log", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert (json.loads(done.stdout)["failures"], done.stderr) == ([], "noise")

@@ -59,11 +59,12 @@ library.define("thrice(Tensor x) -> Tensor")
 library.impl("thrice", lambda x: torch.from_numpy(x.numpy() * 2), "CPU")
 accuracy.register_rule("mine::thrice", lambda x: 3 * x)
 
-x = [torch.ones(3)]
+x, mine = [torch.ones(3)], torch.ops.mine
 CASES = {
     "itself": (twice, x),
     "called": (lambda x: twice(x) + 1, x),
     "by name": (torch.ops.mine.twice, x),
+    "in its namespace": (lambda x: mine.twice(x) * torch.backends.mkldnn.enabled, x),
     "faulty": (lambda x: torch.ops.mine.thrice(x), x),
 }
 """
@@ -78,6 +79,7 @@ def test_cases_may_hold_custom_operators(tmp_path, capsys):
         "itself": (True, 0),
         "called": (True, 0),
         "by name": (True, 0),
+        "in its namespace": (True, 0),
         "faulty": (False, 3),
     }
 

@@ -16,12 +16,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
-
-import psutil
+from typing import TYPE_CHECKING, Any
 
 from accuracy.errors import AccuracyError
 from accuracy.studies.cluster.child import NUMBER
+
+if TYPE_CHECKING:
+    import psutil
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -117,11 +118,15 @@ class Sandbox:
         return None
 
     def _family(self) -> list[psutil.Process]:
+        import psutil
+
         with suppress(psutil.Error):
             return [self._runner, *self._runner.children(recursive=True)] if self._runner else []
         return []
 
     def _size(self, family: bool) -> int:
+        import psutil
+
         total = 0
         for process in self._family() if family else filter(None, [self._runner]):
             with suppress(psutil.Error):
@@ -149,6 +154,8 @@ class Sandbox:
             greeting.recv_bytes()
 
     def _start_runner(self) -> None:
+        import psutil
+
         # The keeper may have been killed from outside, while it started or since.
         for _ in range(3):
             try:
@@ -175,6 +182,8 @@ class Sandbox:
         return NUMBER.unpack(data)[0]
 
     def _kill_family(self) -> None:
+        import psutil
+
         for process in self._family():
             with suppress(psutil.Error):
                 process.kill()

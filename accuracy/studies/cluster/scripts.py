@@ -5,9 +5,10 @@ from __future__ import annotations
 import runpy
 import sys
 from dataclasses import dataclass
-from functools import reduce
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 
@@ -47,9 +48,11 @@ def _run_once(path: str) -> Script:
 
 
 def by_name(part: Any) -> tuple[Any, ...] | None:
-    """How to pickle `part` if it is a torch operator: its name, and the module that defines it."""
+    """How to pickle `part` if it is one of torch's operators, or a namespace like `torch.ops`."""
     if not type(part).__module__.startswith("torch."):
         return None
+    if isinstance(part, ModuleType):
+        return resolve_name, (part.__name__,)
     from accuracy.internals import OpOverload, OpOverloadPacket, defining_module, overload_of
 
     op = overload_of(part)
@@ -60,8 +63,6 @@ def by_name(part: Any) -> tuple[Any, ...] | None:
 
 
 def _operator(name: str, home: str | None) -> Any:
-    import torch
-
     if home:
         import_module(home)
-    return reduce(getattr, name.split("."), torch.ops)
+    return resolve_name(f"torch:ops.{name}")

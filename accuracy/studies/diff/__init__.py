@@ -54,12 +54,8 @@ def diff(
         )
     found: list[tuple[str | None, Pair]] = []
     for pair in paired(earlier, later):
-        name = classify(*pair, max_growth)
         parts = binade_pairs(old, new, pair, max_growth) if isinstance(old, Sweep) else []
-        # The totals add nothing to the binades, unless they alone got worse.
-        if not parts or (name in BLOCKING and not any(each in BLOCKING for each, _ in parts)):
-            found.append((name, pair))
-        found += parts
+        found += parts or [(classify(*pair, max_growth), pair)]
     changes = [_change(name, pair, entries) for name, pair in found if name]
     changes.sort(key=lambda change: CHANGES.index(change.change))
     suspects = (_subject(pair) for name, pair in found if name or not _subject(pair).get("ok"))

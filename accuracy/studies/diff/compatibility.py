@@ -35,25 +35,23 @@ def require_comparable(old: Any, new: Any) -> list[str]:
     if isinstance(old, Survey):
         names = ("device", "max_samples", "oracle", "casts")
         notes += differences(*({name: run.selection[name] for name in names} for _, run in runs))
-    if isinstance(old, Sweep | Comparison):
-        if unlike := differences(_inputs(old), _inputs(new)):
-            raise AccuracyError(
-                f"the {kind_of(old)}s cover other inputs ({unlike[0]}), so they have nothing in "
-                "common; run both on the same ones"
-            )
-    if not isinstance(old, Survey):
-        renamed, agree = old.name and new.name and old.name != new.name, _agreement(old, new)
-        if renamed:
-            differ = not (agree and all(agree))
-        else:  # which proves little, since every lambda has one name
-            differ = bool(agree) and not any(agree) and _same_inputs(old, new)
-        if differ:
-            raise AccuracyError(
-                f"the earlier {old.name!r} and the later {new.name!r} have other true values, so "
-                "they have nothing in common; run one function, with each version as a backend"
-            )
-        if renamed:
-            notes.append(f"the function was {old.name!r} and is {new.name!r}")
+        return notes
+    if not isinstance(old, Stress) and (unlike := differences(_inputs(old), _inputs(new))):
+        raise AccuracyError(
+            f"the {kind_of(old)}s cover other inputs ({unlike[0]}), so they have nothing in "
+            "common; run both on the same ones"
+        )
+    agree = _agreement(old, new)
+    if old.name and new.name and old.name != new.name:
+        notes.append(f"the function was {old.name!r} and is {new.name!r}")
+        differ = not (agree and all(agree))
+    else:  # which proves little, since every lambda has one name
+        differ = bool(agree) and not any(agree) and _same_inputs(old, new)
+    if differ:
+        raise AccuracyError(
+            f"the earlier {old.name!r} and the later {new.name!r} have other true values, so "
+            "they have nothing in common; run one function, with each version as a backend"
+        )
     return notes
 
 

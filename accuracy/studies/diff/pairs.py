@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from accuracy.floats.formats import dtype_name
 from accuracy.gate import OK
 from accuracy.internals import tree_leaves
+from accuracy.metrics.summary import Summary, merge
 from accuracy.studies.diff.classify import classify
 from accuracy.studies.diff.result import BLOCKING
 from accuracy.studies.export import records
@@ -100,8 +101,11 @@ def _part_of(whole: Row, case: str) -> Row:
 
 def binade_pairs(
     old: Sweep, new: Sweep, pair: Pair, max_growth: float | None
-) -> list[tuple[str, Pair]]:
-    """The changes in one backend's binades. Neighbours that changed alike make one."""
+) -> list[tuple[str | None, Pair]]:
+    """The changes in one backend's binades, and in the total of those that did not change.
+
+    Neighbours that changed alike make one pair. There are none if no binade changed.
+    """
     was, now = pair
     if not (was and now and was["verdict"] == now["verdict"] == "ran"):
         return []
@@ -112,20 +116,25 @@ def binade_pairs(
         if (b.low, b.high) in earlier
     ]
 
-    def row(binade: Binade) -> Row:
-        figures = binade.figures()
-        return figures | {"verdict": _status(figures)}
+    def rows(case: str, summaries: Iterable[Summary]) -> Pair:
+        figures = (summary.figures() for summary in summaries)
+        return Pair(*(_part_of(now, case) | f | {"verdict": _status(f)} for f in figures))
 
     def change(both: tuple[Binade, Binade]) -> str | None:
-        name = classify(row(both[0]), row(both[1]), max_growth)
+        name = classify(*rows("", both), max_growth)
         faithful = all(binade.max_ulp <= _FAITHFUL_ULP for binade in both)
         return None if faithful and name != "undecided" else name
 
-    found = []
+    found: list[tuple[str | None, Pair]] = []
+    steady: list[tuple[Binade, Binade]] = []
     for name, group in itertools.groupby(shared, change):
+        run = list(group)
         if name:
-            run = list(group)
-            case = f"inputs {run[0][1].low:g} to {run[-1][1].high:g}"
             worst = max(run, key=lambda both: both[name in BLOCKING].max_ulp)
-            found.append((name, Pair(*(_part_of(now, case) | row(binade) for binade in worst))))
+            found.append((name, rows(f"inputs {run[0][1].low:g} to {run[-1][1].high:g}", worst)))
+        else:
+            steady += run
+    if found and steady:
+        rest = rows("other inputs", map(merge, zip(*steady, strict=True)))
+        found.append((classify(*rest, max_growth), rest))
     return found
