@@ -74,14 +74,16 @@ def generated_inputs(
     return {f"input {place}": draw(shape) for place, shape in enumerate(sizes)}
 
 
+def check_dimensions(what: str, count: int) -> None:
+    if count > _MOST_DIMENSIONS:
+        raise AccuracyError(f"{what} has {count} dimensions; use at most {_MOST_DIMENSIONS}")
+
+
 def _shape(text: str) -> tuple[int, ...]:
     sizes = [part for part in re.split(r"[\s,x×]+", text.strip("()[] ").lower()) if part]
     if not all(re.fullmatch("[0-9]{1,18}", size) for size in sizes):
         raise AccuracyError(f"{text!r} is not a shape; write one such as 1024 or 64x128")
-    if len(sizes) > _MOST_DIMENSIONS:
-        raise AccuracyError(
-            f"the shape has {len(sizes)} dimensions; use at most {_MOST_DIMENSIONS}"
-        )
+    check_dimensions("the shape", len(sizes))
     shape = tuple(map(int, sizes))
     if math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
         raise AccuracyError(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name, format_of, parse_dtype, round_to
-from accuracy.inputs.arguments import named_parameters
+from accuracy.inputs.arguments import check_dimensions, named_parameters
 from accuracy.inputs.binding import bind, counting_order
 from accuracy.inputs.files import Entry, TensorFile, listing, read_tensors
 from accuracy.internals import tree_leaves, tree_map_only
@@ -55,6 +55,8 @@ def _usable(entry: Entry, wanted: torch.dtype | None) -> Any:
     value = entry.value
     if isinstance(value, AccuracyError):
         raise value
+    for leaf in tree_leaves(value):
+        check_dimensions(entry.label, getattr(leaf, "ndim", 0))
     if not isinstance(value, np.ndarray):
         return value
     if value.dtype.kind != "V" or value.dtype.names:

@@ -178,3 +178,11 @@ def test_a_file_that_is_something_else_is_named(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(AccuracyError, match=f"{name} is (empty|damaged)"):
         passed(torch.exp, name)
+
+
+def test_a_tensor_or_list_that_is_too_deep_is_refused():
+    endless = [A]
+    endless.append(endless)
+    for value, cause in ((torch.ones([1] * 70), "70 dimensions"), (endless, "RecursionError")):
+        with pytest.raises(AccuracyError, match=cause):
+            passed(torch.exp, saved("pt", {"x": value}))
