@@ -81,6 +81,8 @@ def _scan(
             doubts.append(f"{name or path} counts {plural(scanner.runs.failed, 'failed test')}")
         elif scanner.runs.unfinished:
             doubts.append(f"{name or path} is cut short, or its test run did not finish")
+        elif scanner.runs.shows_failure:
+            doubts.append(f"{name or path} shows a failed test that no closing line counts")
     if not (doubts or passed):
         doubts.append(f"{path} shows no finished run in which a test passed")
     return doubts

@@ -7,10 +7,16 @@ import re
 from accuracy.logs.lines import clean
 
 #: Words of the lines that matter here, beyond those that the scanner looks for.
-KEYWORDS = ("OK", "%]", "!!!", "INTERNALERROR", "skipped", "deselected")
+KEYWORDS = ("OK", "%]", "!!!", "ERROR", "skipped", "deselected")
 
 _OPENS = re.compile(r"=== test session starts =|\[={10}\] Running \d")
-_PROGRESS = re.compile(r"\.py::\S|\) \.\.\. |\[ RUN |\[ {0,2}\d{1,3}%\]")
+_PROGRESS = re.compile(r"\.py::\S|\) \.\.\. |\[ RUN ")
+# pytest's letter for each test. With -q, no other line shows that a run has begun.
+_DOTS = re.compile(r"(?<!\S)(?P<letters>[.FEsxXR]{1,400}) {1,400}\[ {0,2}\d{1,3}%\]$")
+_FAILURE = re.compile(
+    r"\b(?:FAILED|ERROR) \S{1,300}\.py(?:::| - |$)|\.py::\S{1,1000} (?:FAILED|ERROR)\b"
+    r"|\.\.\. (?:FAIL|ERROR)$|\b(?:FAIL|ERROR): \w{1,300} \([\w.]{1,600}\)|\[  FAILED  \] \w"
+)
 _WORTH_CLEANING = re.compile(r" in \d|OK|FAILED \(|  \] \d|tests passed|!!!|INTERNALERROR")
 _PYTEST = re.compile(
     r"(?:^|= )(?P<counts>no tests ran|\d{1,9} [a-z ]{4,20}(?:, \d{1,9} [a-z ]{4,20}){0,12})"
@@ -29,6 +35,8 @@ class Runs:
 
     def __init__(self) -> None:
         self.passed = self.failed = 0
+        #: Whether a test's own line says that it failed, whatever the closing lines count.
+        self.shows_failure = False
         self._opened = self._closed = 0
         self._running = self._stopped = False
         #: unittest's counts of tests whose result is still to come.
@@ -41,6 +49,11 @@ class Runs:
     def see(self, text: str) -> None:
         if not self._running and _PROGRESS.search(text):
             self._running = True
+        if "FAIL" in text or "ERROR" in text:
+            self.shows_failure |= _FAILURE.search(clean(0, text).text) is not None
+        elif "%]" in text and ".py::" not in text and (dots := _DOTS.search(clean(0, text).text)):
+            self._opened = max(self._opened, self._closed + 1)
+            self.shows_failure |= not set(dots["letters"]).isdisjoint("FE")
         if "===" in text and _OPENS.search(text):
             self._opened, self._running = self._opened + 1, True
         elif _WORTH_CLEANING.search(text):

@@ -40,6 +40,12 @@ def test_a_whole_run_passes_and_no_part_of_it_does(log, prefix):
         f"{START}!!!!! KeyboardInterrupt !!!!!\n===== 1 passed in 0.01s =====",
         f"{START}Fatal Python error: Segmentation fault\n{PYTEST}",
         f"{PYTEST}{START}===== 1 failed in 0.01s =====\n{PYTEST}",
+        f"..  [ 40%]\nKilled\n{PYTEST}",
+        f".F  [100%]\n{GOOD[-1]}",
+        f"FAILED test_b.py::test_b - ValueError\n{PYTEST}",
+        f"ERROR test_b.py - ImportError\n{PYTEST}",
+        f"test_b (m.T.test_b) ... FAIL\n{UNITTEST}",
+        f"{UNITTEST}ERROR: test_b (m.T.test_b)\n",
         "Ran 0 tests in 0.0s\n\nOK",
         "Ran 2 tests in 0.0s\n\nOK (skipped=2)",
         "Ran 2 tests in 0.0s\n\nFAILED (unexpected successes=1)",
@@ -54,6 +60,11 @@ def test_a_whole_run_passes_and_no_part_of_it_does(log, prefix):
 def test_a_log_without_a_numerical_failure_can_still_fail(log):
     failures = parse_log(log)
     assert (len(failures), failures.ok) == (0, False)
+
+
+def test_other_tools_around_a_run_do_not_spoil_it():
+    noise = "[ 50%] Building CXX object a.o\nERROR: pip's resolver (old) is slow\n"
+    assert parse_log(f"{noise}+ pytest test_a.py::test_a\n{PYTEST}{noise}").objections() == []
 
 
 @pytest.mark.parametrize("options", [["-q"], ["-v", "-rA", "--color=yes"]])
