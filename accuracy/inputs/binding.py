@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from string import ascii_lowercase
 
 from accuracy.errors import AccuracyError
@@ -14,6 +15,7 @@ from accuracy.inputs.files import Entry, TensorFile, key, listing
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_FIRST_OPERAND = {"x", "input", "self"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,9 @@ def bind(
     if unused and len(rest) < len(required):  # one of them may be meant for it
         raise _doubt(next(f for f in files if any(e.is_setting for e in f.entries)), slots)
 
-    named |= dict(zip(free, rest, strict=False))
+    filled = dict(zip(free, rest, strict=False))
+    _check_file_names(files, filled)
+    named |= filled
     positional = []
     for name in slots:
         if name not in named or name in given:
@@ -64,6 +68,20 @@ def bind(
             f"the files hold more tensors than {listing(slots)}; pick with FILE:a,b"
         )
     return Binding([*positional, *rest[len(free) :]], named, unused)
+
+
+def _check_file_names(files: Sequence[TensorFile], filled: Mapping[str, Entry]) -> None:
+    """A shell's `*.npy` lists w.npy before x.npy, whatever the function takes first."""
+    lone = (f for f in files if len(f.entries) == 1 and not f.is_listed)
+    paths = {id(f.entries[0]): f.path for f in lone if f.entries[0].name is None}
+    placed = {slot: paths[id(entry)] for slot, entry in filled.items() if id(entry) in paths}
+    misfits = {slot: path for slot, path in placed.items() if not _resembles(path.stem, slot)}
+    for (slot, path), other in product(misfits.items(), misfits):
+        if _resembles(path.stem, other):
+            raise AccuracyError(
+                f"{path} would go to {slot}, though the function also takes {other}; give the "
+                f"files in the order of the arguments, or confirm this order with {path}:0"
+            )
 
 
 def _without_idle_names(files: Sequence[TensorFile], parameters: set[str]) -> list[TensorFile]:
@@ -124,9 +142,9 @@ def _names(entries: Sequence[Entry]) -> list[str]:
 
 
 def _resembles(name: str, parameter: str) -> bool:
-    """As q does query, and weight does w."""
+    """As q does query, weight does w, and x does input."""
     short, long = sorted((name.lower(), parameter.lower()), key=len)
-    return long.startswith(short)
+    return long.startswith(short) or {short, long} <= _FIRST_OPERAND
 
 
 def _doubt(file: TensorFile, slots: Sequence[str]) -> AccuracyError:

@@ -93,6 +93,7 @@ def test_a_setting_goes_to_the_parameter_of_its_name():
         ("pt", ATTENTION, {"k": B, "q": A, "v": C}, "q,k,v"),
         ("safetensors", torch.div, {"top": A, "bottom": B}, "FIRST,SECOND"),
         ("safetensors", torch.div, {"x": A, "w": B}, "FIRST,SECOND"),
+        ("pt", torch.matmul, {"weight": B, "x": A}, "FIRST,SECOND"),
         ("pt", torch.div, {"b": B, "a": A}, "FIRST,SECOND"),
         ("pt", norm, {"x": A, "w": B, "step": torch.tensor(1000)}, "FIRST,SECOND"),
         ("npz", norm, {"x": A, "w": B, "expected": C}, "FIRST,SECOND"),
@@ -104,6 +105,16 @@ def test_a_doubt_is_refused_and_a_list_settles_it(ending, fn, named, example):
     with pytest.raises(AccuracyError, match=f"as {path}:{example}$"):
         passed(fn, path)
     same(passed(fn, f"{path}:{','.join(named)}")[0], list(named.values()))
+
+
+def test_files_whose_names_are_at_odds_with_their_order_are_refused():
+    for stem, x in {"x": A, "x2": C, "weight": B}.items():
+        np.save(stem, x)
+    same(passed(norm, "x.npy", "weight.npy")[0], [A, B])
+    same(passed(norm, "x.npy", "x2.npy")[0], [A, C])
+    with pytest.raises(AccuracyError, match=r"confirm this order with weight\.npy:0"):
+        passed(norm, "weight.npy", "x.npy")
+    same(passed(norm, "weight.npy:0", "x.npy")[0], [B, A])
 
 
 @pytest.mark.parametrize("zipped", [True, False])
