@@ -85,12 +85,12 @@ class _Softmax:
 
 
 def softmax_of_rows(budgets: Any, x: Noisy, safe: bool) -> list[Noisy] | None:
-    softmax = _Softmax(budgets.setting, x)
+    softmax, (_, half) = _Softmax(budgets.setting, x), units(budgets.setting)
     if not softmax.is_ordinary(safe):
         return None
     shares = softmax.weights.div_(softmax.total)
     relative = softmax.logarithms(shares, x.deviation if x.error else None).sqrt_()
-    deviation = of_exponent(relative).mul_(shares)
+    deviation = (of_exponent(relative) if x.error or half else relative).mul_(shares)
     if x.error:  # a share stays under 1, and a small one may become large
         reach = (softmax.shifted + 3 * relative).clamp_(max=0).exp_() / (3 * softmax.total)
         deviation = torch.where(relative > 1, reach, deviation)
@@ -139,7 +139,9 @@ def normalised_rows(
     relative += Error.systematic(torch.full_like(scale, math.hypot(ELEMENTARY, 1) * unit))
     shift = off = torch.zeros_like(scale)
     if mean:  # (x − mean)·s is often computed as x·s − mean·s, and a running variance errs alike
-        off = (mean.value * scale).abs() * (2 * unit)
+        offset = (mean.value * scale).abs()
+        # The mean may be kept in the half format, as far as that is harmless beside the spread.
+        off = torch.hypot(offset * (2 * unit), offset.clamp(max=4 * HARMLESS) * half)
         shift = mean.deviation * scale
         relative += Error(off.hypot(shift.square() / 2))
     result = centred * scale
@@ -151,7 +153,7 @@ def normalised_rows(
     error = Error(
         deviation,
         torch.addcmul(shift, result, relative.deviation),
-        (result * common).abs_().add_(lean).copysign_(result),
+        torch.addcmul(lean.copysign(result), result, common),
     )
     if x.error:
         error += x.error.scaled(scale)

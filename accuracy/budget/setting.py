@@ -26,12 +26,16 @@ class Setting:
     flips: bool = True
     #: Whether the tensors that a rule marks are rounded to `storage`.
     stores: bool = True
+    #: Whether running sums are too: a transposed convolution adds its taps up in its result.
+    stores_totals: bool = False
     #: The number of elements from which a tensor is no row statistic.
     full_size: int = 0
     #: The user's Python numbers, which a kernel may round to `storage`.
     scalars: frozenset[float] = frozenset()
     #: Whether a divisor that serves many elements may be inverted, and kept in `storage`.
     inverts: bool = False
+    #: A half format to which each term of a product may as well be rounded.
+    terms: Format | None = None
     #: In a tile: the whole count of a tensor with an operand's shape, and else how many times
     #: larger the whole step is.
     counts: Mapping[torch.Size, int] = field(default_factory=dict)

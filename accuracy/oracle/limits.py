@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -16,8 +17,8 @@ from accuracy.oracle.room import free_memory
 FIRST_PRECISION = 128
 #: The bytes that the truth, the budget and the tests hold for each element of a tile.
 BYTES_EACH = 256
-#: The elements of a tile: a CPU works within its cache, and a GPU must be kept busy.
-_TILE = {"cpu": 2**18, "cuda": 2**24}
+#: The elements of a tile: a CPU works near its cache, and a GPU must be kept busy.
+_TILE = {"cpu": 2**19, "cuda": 2**24}
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def limits(
         raise AccuracyError(f"effort must be a number, 0 or more, not {effort!r}")
     if memory is not None and not (isinstance(memory, int | float) and 0 < memory < math.inf):
         raise AccuracyError(f"memory must be a number of bytes, such as 4 * 2**30, not {memory!r}")
-    given = {"precision": precision, "effort": effort, "memory": memory}
+    given: dict[str, Any] = {"precision": precision, "effort": effort, "memory": memory}
     with using(replace(current_limits(), **{k: v for k, v in given.items() if v is not None})):
         yield
 
