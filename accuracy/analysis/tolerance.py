@@ -16,7 +16,7 @@ from accuracy.analysis.gathering import Output, gather, sizes
 from accuracy.budget.noisy import UNIFORM, real_parts
 from accuracy.errors import AccuracyError
 from accuracy.processwide import gradual_underflow
-from accuracy.tables import html_table, text_table
+from accuracy.tables import html_table, printable, text_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,7 +90,7 @@ class Tolerance:
 
     def _remarks(self) -> list[str]:
         alone = f"The SNR floor alone lets one element be off by {self.hidden_outlier:.2g}."
-        return [alone, *self.notes]
+        return [alone, *map(printable, self.notes)]
 
     def __repr__(self) -> str:
         return "\n".join([self._title(), text_table(_HEADER, self._rows()), *self._remarks()])

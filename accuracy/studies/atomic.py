@@ -6,9 +6,12 @@ import hashlib
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from accuracy.errors import AccuracyError
 
@@ -24,9 +27,7 @@ def as_path(path: StrPath) -> Path:
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """A temporary file that takes the place of `path` if the block ends without an exception."""
-    target = as_path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise AccuracyError(f"cannot write {path}: it is not a regular file; give a file's name")
+    target = _regular(path)
     temporary = target.with_name(f"{_prefix(target)}.{secrets.token_hex(4)}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -38,14 +39,54 @@ def replacing(path: StrPath) -> Iterator[Path]:
             shutil.copymode(target, temporary)
         temporary.replace(target)
     except OSError as error:
-        problem = error.strerror or error
-        raise AccuracyError(f"cannot write {path}: {problem}; choose another place") from error
+        raise _unwritable(path, error) from error
     finally:
         with suppress(OSError):
             temporary.unlink()
 
 
-def remove_leftovers(target: Path) -> None:
+def require_writable(path: Path) -> None:
+    """Find out before the work, and not after it, whether a file can be put there."""
+    try:
+        folder = next(folder for folder in _regular(path).parents if folder.exists())
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+@contextmanager
+def locked(path: Path, writer: str) -> Iterator[None]:
+    """Keep other processes from writing `path`. `writer` says what such a process would be."""
+    require_writable(path)
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise AccuracyError(
+            f"another {writer} is writing {path}; wait, or choose another"
+        ) from None
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    try:
+        _remove_leftovers(path)
+        yield
+    finally:
+        lock.release()
+
+
+def _regular(path: StrPath) -> Path:
+    target = as_path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise AccuracyError(f"cannot write {path}: it is not a regular file; give a file's name")
+    return target
+
+
+def _unwritable(path: StrPath, error: OSError) -> AccuracyError:
+    return AccuracyError(f"cannot write {path}: {error.strerror or error}; choose another place")
+
+
+def _remove_leftovers(target: Path) -> None:
     """Delete the temporary files of writers that were killed. No live one may be at work."""
     for leftover in target.parent.glob(f"{_prefix(target)}.*.tmp"):
         leftover.unlink(missing_ok=True)

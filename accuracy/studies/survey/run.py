@@ -2,42 +2,55 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from accuracy.backends.registry import is_built_in
+from accuracy.backends.registry import DEFAULT_BACKENDS, is_built_in, optional_among
 from accuracy.backends.running import Backend, resolve
 from accuracy.errors import AccuracyError
 from accuracy.floats.formats import dtype_name, parse_dtype
 from accuracy.inputs.opinfo import DEFAULT_SEED
 from accuracy.oracle.limits import current_limits
+from accuracy.oracle.rules.custom import registered_rules
 from accuracy.oracle.truth.api import check_options
 from accuracy.progress import progress
 from accuracy.studies.atomic import StrPath
 from accuracy.studies.cluster import Cluster, Lost
-from accuracy.studies.cluster.packing import pack
+from accuracy.studies.cluster.packing import pack, source_files
 from accuracy.studies.environment import differences
 from accuracy.studies.survey.cases import Case, fingerprint, own_cases
-from accuracy.studies.survey.file import Collector, claimed, earlier_run, require_same
+from accuracy.studies.survey.code import digests
+from accuracy.studies.survey.file import (
+    Collector,
+    claimed,
+    earlier_run,
+    require_same,
+    require_same_code,
+    require_same_selection,
+)
 from accuracy.studies.survey.result import Survey
-from accuracy.studies.survey.rows import SCHEMA, Batch, Place, rows_of, run_batch, unmeasured
+from accuracy.studies.survey.rows import SCHEMA, Batch, Place, Row, rows_of, run_batch, unmeasured
 from accuracy.studies.survey.worker import Worker, preload
+from accuracy.tables import printable
 
 DTYPES = ("float16", "bfloat16", "float32")
 
 # A task is long enough to hide Dask's cost, and short enough to lose little with the driver.
 _TASK_SECONDS = 1.0
 _MOST_CASES = 128
+# The limit on memory belongs to the machine, like the number of workers, so a resume may change it.
+_SELECTING_LIMITS = ("precision", "effort")
 
 
 def survey(
     ops: str | Iterable[str] | None = None,
     dtypes: Any = DTYPES,
-    backends: Any = ("eager", "refs"),
+    backends: Any = DEFAULT_BACKENDS,
     device: str | torch.device = "cpu",
     out: StrPath | None = None,
     scheduler: Any = None,
@@ -59,7 +72,8 @@ def survey(
     - `cases`: `{name: (fn, inputs)}`, or a list of `Case`. They keep their own dtypes.
     - `reference`, `extreme`: add OpInfo's reference inputs, and samples with extreme values.
     - `max_samples`: at most this many cases of each kind, for each operator and dtype.
-    - `out`: a Parquet file or a folder, written as the run goes. The same call resumes from it.
+    - `out`: a Parquet file or a folder, written as the run goes. The same call resumes it if it
+      is unfinished, and measures a finished one afresh.
     - `workers`, or `scheduler` to join a Dask cluster. A case that crashes its process, takes
       more than `timeout` seconds or needs more than `memory_limit` is an `error` row.
 
@@ -76,29 +90,35 @@ def survey(
     selection: dict[str, Any] = {
         "dtypes": _dtypes(dtypes),
         "backends": [[label, _identity(b)] for label, b in worker.backends.items()],
+        "optional": list(optional_among(backends)),
         "device": worker.device,
         "sources": ["sample", *["reference"] * bool(reference), *["extreme"] * bool(extreme)],
         "max_samples": max_samples,
         "cases": [[*p.key[:2], fingerprint((c.fn, c.inputs, c.kwargs))] for p, c in own.items()],
         "oracle": oracle if isinstance(oracle, str) else fingerprint(oracle),
         "casts": casts,
-        "limits": {name: str(limit) for name, limit in asdict(current_limits()).items()},
+        "limits": {name: str(getattr(current_limits(), name)) for name in _SELECTING_LIMITS},
     }
     warm = partial(preload, patterns != [], any(b.name == "refs" for b in worker.backends.values()))
     cluster = Cluster(workers, scheduler, timeout=timeout, memory_limit=memory_limit, preload=warm)
     with claimed(out) as path:
         earlier = earlier_run(path)
+        work = worker, list(own.values()), list(registered_rules().values())
+        code = digests(source_files(work)) if path else {}
         if earlier is not None:
-            require_same(path, "selection", earlier.selection, earlier.selection | selection)
+            if not earlier.complete:
+                require_same_code(path, earlier, code)
+            require_same_selection(path, earlier, selection)
         with cluster:
             selection["ops"], environment = _greet(cluster, worker, patterns)
-            start = Survey(SCHEMA.empty_table(), environment, selection, 0, worker, own)
+            start = Survey(SCHEMA.empty_table(), environment, selection, 0, worker, own, code)
             if earlier is not None:
+                require_same_selection(path, earlier, selection)
+            if earlier is not None and not earlier.complete:
                 require_same(path, "environment", earlier.environment, environment)
-                require_same(path, "selection", earlier.selection, selection)
-                start = replace(start, _table=earlier._table, planned=earlier.planned)
-                if start.complete:
-                    return start
+                start = replace(start, _table=earlier._table, _code=earlier._code)
+                kept = f"{len(earlier):,} of {earlier.planned:,} rows"
+                print(printable(f"Resuming {path}, which has {kept}."), file=sys.stderr)
             places = [*_list_cases(cluster, worker, selection), *own]
             start = replace(start, planned=len(places) * len(worker.backends))
             done = set(start._keys())
@@ -111,8 +131,8 @@ def survey(
             try:
                 with progress(total=len(places), description="survey", unit="case") as bar:
                     bar.update(len(done))
-                    for rows in _measure(cluster, worker, left, own, environment):
-                        collector.add(rows)
+                    for rows, files in _measure(cluster, worker, left, own, environment):
+                        collector.add(rows, files)
                         bar.update(len(rows) // len(worker.backends))
                 return collector.finish(places)
             finally:
@@ -161,8 +181,8 @@ def _measure(
     places: Sequence[Place],
     own: Mapping[Place, Case],
     environment: Mapping[str, Any],
-) -> Iterator[list[dict[str, Any]]]:
-    """The rows of a few cases at a time. Tasks are sized by how long the last one took."""
+) -> Iterator[tuple[list[Row], Sequence[str]]]:
+    """The rows and source files of a few cases at a time. The last task's time sizes the next."""
     labels, shared = list(worker.backends), {"device": worker.device, "seed": worker.seed}
     sent: list[Sequence[Place]] = []
     size = 1
@@ -184,7 +204,8 @@ def _measure(
             _require_alike(environment, other)
         size = int(min(count * _TASK_SECONDS / max(batch.seconds, 1e-3), 4 * count, _MOST_CASES))
         pairs = zip(sent[index], batch.results, strict=True)
-        yield [row for place, results in pairs for row in rows_of(place, results, shared)]
+        rows = [row for place, results in pairs for row in rows_of(place, results, shared)]
+        yield rows, batch.files
 
 
 def _patterns(ops: Any, own: Mapping[Place, Case]) -> list[str] | None:
