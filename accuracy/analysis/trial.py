@@ -20,7 +20,7 @@ from accuracy.metrics.pass_rules import pass_rules
 from accuracy.metrics.summary import merge
 from accuracy.metrics.unfused import are_gradients, unfused_outputs
 from accuracy.oracle.program import Program, returned_part, tensors_of
-from accuracy.oracle.tiles.tiling import Tile
+from accuracy.oracle.tiles.tiling import Tile, at_home
 from accuracy.oracle.truth.api import settle, truth_of
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
@@ -60,7 +60,9 @@ class Trial:
         for label, run in runs.items():
             if run.status == "ran":
                 try:
-                    self.outputs[label] = matched_outputs(run.output, program.result)
+                    self.outputs[label] = [
+                        *map(at_home, matched_outputs(run.output, program.result))
+                    ]
                 except Mismatch as mismatch:
                     self.mismatches[label] = str(mismatch)
         shapes = [ref.shape for ref in program.outputs]

@@ -18,6 +18,7 @@ from accuracy.causes.probes import Subject, Window
 from accuracy.causes.tracing import ROUNDINGS, Trace, operator_of
 from accuracy.floats import Format
 from accuracy.oracle.program import Ref, Step, needed_steps
+from accuracy.oracle.tiles.tiling import at_home
 from accuracy.verdict.matching import matched_outputs
 
 #: A description that completes "the outputs equal ...", and the emulated sample.
@@ -102,7 +103,7 @@ class Case:
         program = self.subject.program
         used = {program.outputs[self.place], *(ref for step in self.steps for ref in step.operands)}
         return {
-            ref: tensor.detach().float() if ref.dtype.itemsize == 1 else tensor.detach()
+            ref: at_home(tensor.detach().float() if ref.dtype.itemsize == 1 else tensor.detach())
             for ref, tensor in program.leaves.items()
             if ref in used and ref.dtype.is_floating_point and ref.shape.numel()
         }

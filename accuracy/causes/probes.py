@@ -17,7 +17,7 @@ from accuracy.causes.emulation import Change
 from accuracy.causes.tracing import record_kernel
 from accuracy.internals import tree_flatten, tree_leaves, tree_unflatten
 from accuracy.oracle.program import Program, Ref
-from accuracy.oracle.tiles.tiling import Tile
+from accuracy.oracle.tiles.tiling import Tile, at_home, with_float64
 from accuracy.verdict.matching import Mismatch, matched_outputs
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -69,6 +69,8 @@ class Subject:
     def kernel_program(self) -> Program | None:
         if self.kernel is None or self.arguments is None or self.window:
             return None
+        if any(ref.device != with_float64(ref.device) for ref in self.program.outputs):
+            return None  # its steps could not run in float64
         return record_kernel(self.kernel, *self.arguments, self.program.result)
 
     def altered(self, place: int, change: Change) -> tuple[Tensor, dict[Ref, Tensor]]:
@@ -77,8 +79,8 @@ class Subject:
         parts = {ref: ref.index for ref in self.program.inputs if ref.whole is own}
         changed = with_values(x, x)
         for index in parts.values():
-            changed.detach()[index] = change(x.detach()[index].double())
-        return changed, {ref: changed.detach()[index] for ref, index in parts.items()}
+            changed.detach()[index].copy_(change(at_home(x.detach()[index]).double()).to(x.dtype))
+        return changed, {ref: at_home(changed.detach()[index]) for ref, index in parts.items()}
 
     def output(
         self, place: int, changes: Mapping[int, Any], *, eager: bool = False
@@ -116,5 +118,5 @@ class Subject:
 
 def with_values(tensor: Tensor, values: Tensor) -> Tensor:
     """Other values in the dtype, and where possible the layout, of `tensor`."""
-    changed = torch.empty_like(tensor).copy_(values.detach())
+    changed = torch.empty_like(tensor).copy_(values.detach().to(tensor.dtype))
     return changed.requires_grad_(tensor.requires_grad)

@@ -303,5 +303,7 @@ def _spiked(x: Tensor, dim: int, index: int) -> Tensor:
     wide = x.detach().float() if x.itemsize == 1 else x.detach()
     largest = float(wide.abs().nan_to_num_(0.0, 0.0).max())
     spiked = with_values(x, x)
-    spiked.detach().select(dim, index).copy_(torch.tensor(2 * largest + 1, dtype=torch.float64))
+    spiked.detach().select(dim, index).copy_(
+        torch.tensor(2 * largest + 1, dtype=torch.float64).to(x.dtype)
+    )
     return spiked

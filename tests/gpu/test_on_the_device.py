@@ -2,13 +2,17 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import accuracy
 from accuracy.budget import Budget
 from accuracy.inputs import opinfo
+from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.tiles import tiling
 from accuracy.oracle.truth.api import settle
+from benchmarks.full_size import rms_norm
 from tests.oracle.test_tiles import (
     PROGRAMS,
     assert_agree,
@@ -72,3 +76,32 @@ def test_the_other_calls_take_a_large_result():
     assert "the last term of each sum dropped" in limits.rejects
     small = accuracy.shrink(torch.mm, a, b, backend=kernel)
     assert sum(x.numel() for x in small.inputs) < a.numel() / 100
+
+
+class WithoutFloat64(TorchDispatchMode):
+    """Makes CUDA refuse float64, as Apple's mps does."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if any(x.is_cuda and x.dtype == torch.float64 for x in tensors_of(result)):
+            raise TypeError("this device has no float64")
+        return result
+
+
+@pytest.mark.parametrize("rows", [16, 1100])
+@pytest.mark.parametrize("oracle", ["auto", "float64"])
+def test_a_device_without_float64_is_judged_on_the_cpu(rows, oracle, monkeypatch):
+    monkeypatch.setattr(tiling, "_WITH_FLOAT64", set())
+    x, weight = (x.cuda() for x in normal((rows, 1024), (1024,)))
+    kernels = {
+        "epsilon": lambda x, w: F.rms_norm(x, w.shape, w, 1e-3),
+        "noise": lambda x, w: rms_norm(x, w) + (x * 1e6).sin(),
+    }
+    with WithoutFloat64():
+        accuracy.assert_accurate(rms_norm, x, weight, oracle=oracle)
+        accuracy.assert_accurate(torch.exp, x, oracle=oracle)
+        result = accuracy.compare(rms_norm, x, weight, backends=kernels, oracle=oracle)
+        assert result.to_frame()["ok"].tolist() == [True, False, False]
+        with pytest.raises(AssertionError, match="cause: logic"):
+            accuracy.assert_accurate(rms_norm, x, weight, backend=kernels["epsilon"], oracle=oracle)
+        assert accuracy.tolerance(rms_norm, x, weight, oracle=oracle).rtol < 1e-5

@@ -27,6 +27,7 @@ _BYTES_READ, _BYTES_KEPT = 40, 56
 _KEPT_TILES = 4
 #: A smaller program is judged sooner on the CPU than a GPU can start its kernels.
 _LEAST_FOR_A_GPU = 2**15
+_WITH_FLOAT64 = {"cuda"}
 
 #: Evaluates a program's outputs, given some of its refs.
 Run = Callable[[Program, Mapping[Ref, Outcome]], list[Outcome]]
@@ -34,7 +35,12 @@ Run = Callable[[Program, Mapping[Ref, Outcome]], list[Outcome]]
 
 def with_float64(device: torch.device) -> torch.device:
     """Where work in float64 is done for tensors on `device`."""
-    return device if device.type == "cuda" else torch.device("cpu")
+    return device if device.type in _WITH_FLOAT64 else torch.device("cpu")
+
+
+def at_home(x: Tensor) -> Tensor:
+    """On a device that has float64, as Apple's `mps` does not."""
+    return x.to(with_float64(x.device))
 
 
 @dataclass(frozen=True)

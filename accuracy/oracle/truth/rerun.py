@@ -16,7 +16,7 @@ from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.trace import RANDOM
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.oracle.room import raise_if_out_of_memory
-from accuracy.oracle.tiles.tiling import with_float64
+from accuracy.oracle.tiles.tiling import at_home, with_float64
 from accuracy.oracle.truth.draft import Draft, zeros
 from accuracy.oracle.truth.result import Precise
 
@@ -27,11 +27,11 @@ def _widened(x: Any) -> Any:
         return with_float64(x)
     dtype = x.dtype if isinstance(x, Tensor) else x
     if not (dtype.is_floating_point or dtype.is_complex):
-        return x.to(with_float64(x.device)) if isinstance(x, Tensor) else x
+        return at_home(x) if isinstance(x, Tensor) else x
     wide = torch.complex128 if dtype.is_complex else torch.float64
     if not isinstance(x, Tensor):
         return wide
-    return x.detach().to(with_float64(x.device)).to(wide).requires_grad_(x.requires_grad)
+    return at_home(x.detach()).to(wide).requires_grad_(x.requires_grad)
 
 
 def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
@@ -52,8 +52,8 @@ def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
         try:
             if isinstance(fn, torch.nn.Module):
                 fn = copy.deepcopy(fn)
-                at_home = all(x.device == with_float64(x.device) for x in fn.parameters())
-                fn = (fn if at_home else fn.cpu()).double()
+                stays = all(x.device == with_float64(x.device) for x in fn.parameters())
+                fn = (fn if stays else fn.cpu()).double()
             result = with_writes(fn(*args, **kwargs), args, kwargs, program.written)
             return [x.detach().clone() for x in tensors_of(result)]
         except Exception as error:
