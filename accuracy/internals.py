@@ -110,6 +110,22 @@ def overload_of(op: Any) -> Any:
     return getattr(op, "_opoverload", op)
 
 
+def tensor_rebuilders() -> dict[str, Callable[..., Any]]:
+    """The functions that the pickle of a dense tensor or parameter calls, by their full names."""
+    names = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
+    return {f"torch._utils.{name}": getattr(torch._utils, name) for name in names}
+
+
+def operator_names() -> set[str]:
+    return set(torch._C._dispatch_get_all_op_names())
+
+
+def defining_module(op: OpOverload | OpOverloadPacket) -> str | None:
+    """The module in which `torch.library.custom_op` made the operator, if it did."""
+    definition = torch._library.custom_ops.OPDEFS.get("::".join(str(op).split(".")[:2]))
+    return definition._init_fn.__module__ if definition else None
+
+
 def chosen_overload(packet: OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload:
     """The overload that a call with these arguments reaches."""
     name = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)  # type: ignore[attr-defined]

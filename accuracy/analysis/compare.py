@@ -9,6 +9,7 @@ from typing import Any
 
 from accuracy.analysis.seeking import is_small
 from accuracy.analysis.trial import Access, Trial
+from accuracy.backends.registry import DEFAULT_BACKENDS, optional_among
 from accuracy.backends.running import Ready, Run, prepare_backend, resolve
 from accuracy.causes.probes import Arguments
 from accuracy.errors import AccuracyError
@@ -23,7 +24,7 @@ from accuracy.verdict.results import Comparison, Measurement
 def compare(
     fn: Callable[..., Any],
     *inputs: Any,
-    backends: Any = ("eager", "refs"),
+    backends: Any = DEFAULT_BACKENDS,
     kwargs: Mapping[str, Any] | None = None,
     oracle: Any = "auto",
     casts: str = "ignore",
@@ -42,7 +43,8 @@ def compare(
     >>> print(result["leaky"].causes[0])
     precision_leak: all 2 outputs equal the precise result rounded to float32
     """
-    return run_trial(fn, inputs, kwargs, backends, oracle, casts).comparison
+    comparison = run_trial(fn, inputs, kwargs, backends, oracle, casts).comparison
+    return replace(comparison, optional=optional_among(backends))
 
 
 @gradual_underflow()
