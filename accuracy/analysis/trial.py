@@ -24,6 +24,7 @@ from accuracy.oracle.tiles.tiling import Tile, at_home
 from accuracy.oracle.truth.api import settle, truth_of
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
+from accuracy.verdict.excuses import eager_without_upcasts
 from accuracy.verdict.hearing import Hearing, Verdict
 from accuracy.verdict.judging import hear, overall
 from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths, unseen_outputs
@@ -79,9 +80,11 @@ class Trial:
             self._budgets[label] = budget_for(run, self.program, self.casts)
         return self._budgets.get(label, self._budgets[None])
 
-    def _hearings(self, label: str, excuses: Sequence[Tensor | None] = ()) -> list[Hearing]:
+    def _hearings(
+        self, label: str, outputs: Sequence[Tensor], excuses: Sequence[Tensor | None] = ()
+    ) -> list[Hearing]:
         refs = self.program.outputs
-        parts = zip(refs, self.outputs[label], excuses or [None] * len(refs), strict=True)
+        parts = zip(refs, outputs, excuses or [None] * len(refs), strict=True)
         return [
             Hearing(self.budget(label), *part[:2], eager=part[2], **self.limits) for part in parts
         ]
@@ -91,7 +94,11 @@ class Trial:
         """Those that ran, in one pass over the tiles. Equal results share a verdict."""
         new = [x for x in labels if x in self.outputs and x not in self.verdicts]
         twins = {x: next(y for y in (*self.verdicts, *new) if self._alike(x, y)) for x in new}
-        hearings = {label: self._hearings(label) for label in new if twins[label] == label}
+        hearings = {
+            label: self._hearings(label, self.outputs[label])
+            for label in new
+            if twins[label] == label
+        }
         if hearings:
             hear(self.truth, list(hearings.values()))
         for label, heard in hearings.items():
@@ -126,17 +133,23 @@ class Trial:
         places = range(len(self.program.outputs))
         if label not in self.verdicts or not self._comparable(label, places):
             return False
-        mine, theirs = self.verdicts[label], self.verdicts["eager"]
-        weak = [verdict.name in ("inaccurate", "wrong") for verdict in theirs]
+        if self._shares(label, self.outputs["eager"], self.verdicts["eager"]):
+            return True
+        plain = eager_without_upcasts(self.program)
+        if plain is None:
+            return False
+        hearings = self._hearings("eager", plain)
+        hear(self.truth, [hearings])
+        return self._shares(label, plain, [hearing.verdict() for hearing in hearings])
+
+    def _shares(self, label: str, eager: Sequence[Tensor], theirs: Sequence[Verdict]) -> bool:
+        mine, weak = self.verdicts[label], [x.name in ("inaccurate", "wrong") for x in theirs]
         if not all(
             x.ok or (x.name != "undecided" and shared) for x, shared in zip(mine, weak, strict=True)
         ):
             return False
-        excuses = [
-            x.to_dense() if shared else None
-            for x, shared in zip(self.outputs["eager"], weak, strict=True)
-        ]
-        hearings = self._hearings(label, excuses)
+        excuses = [x.to_dense() if shared else None for x, shared in zip(eager, weak, strict=True)]
+        hearings = self._hearings(label, self.outputs[label], excuses)
         hear(self.truth, [hearings])
         return all(x.ok or hearing.verdict().ok for x, hearing in zip(mine, hearings, strict=True))
 

@@ -41,9 +41,7 @@ class Widths:
     """`whole` is the program that `program` is a part of, whose outputs say what is asked."""
 
     def __init__(self, program: Program, whole: Program) -> None:
-        floats = [ref for ref in whole.outputs if not ref.is_discrete]
-        self.returned = max((_bits(ref.dtype) for ref in floats), default=0)
-        self.upcasts = self.returned < 64 and any(map(_is_upcast, whole.steps))
+        self.returned, self.upcasts = _returned(whole), upcasts(whole)
         self.pulls = _pulls(whole)
         self.origins = {
             ref: _Origin(fmt, fmt.bits == 64 and ref in program.inputs, True, fmt)
@@ -121,6 +119,15 @@ def _held(step: Step, ref: Ref, read: list[_Origin]) -> Format | None:
     if len(formats) == 1:
         return formats.pop()
     return _SINGLE if formats or ref.whole_shape else None
+
+
+def upcasts(program: Program) -> bool:
+    """Whether it takes narrower data to float64, and its results back."""
+    return _returned(program) < 64 and any(map(_is_upcast, program.steps))
+
+
+def _returned(program: Program) -> int:
+    return max((_bits(ref.dtype) for ref in program.outputs if not ref.is_discrete), default=0)
 
 
 def _is_upcast(step: Step) -> bool:

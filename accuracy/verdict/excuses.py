@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from accuracy.budget.widths import upcasts
 from accuracy.metrics import absolute_error
+from accuracy.oracle.program import Program, Step, substitute
+from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.tiles.tiling import at_home
 from accuracy.oracle.truth.result import Precise
 
 #: An element may err this many times as much as eager's does.
@@ -15,6 +21,29 @@ _WEAK, _GRANTED = 4.0, 3.0
 #: Of values in one binade, this share must be weak for the binade to be.
 _SHARE = 1 / 8
 _BINADES, _LEVELS = 2**12, 128
+_NARROWED = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+def eager_without_upcasts(program: Program) -> list[Tensor] | None:
+    """Eager's outputs in float32 if `fn` upcasts to float64, which hides its weaknesses."""
+    if not upcasts(program) or any(ref.dtype in _NARROWED for ref in program.inputs):
+        return None
+
+    def narrowed(x: Tensor | torch.dtype) -> Any:
+        return x.to(narrowed(x.dtype)) if isinstance(x, Tensor) else _NARROWED.get(x, x)
+
+    def run(step: Step, args: Any, kwargs: Any) -> Any:
+        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype, narrowed)
+        return step.op(*args, **kwargs)
+
+    try:
+        outputs = program.replay(run=run)
+    except RuntimeError as error:  # an operator needs its float64
+        raise_if_out_of_memory(error, "fn in float32")
+        return None
+    if any(x.shape != ref.shape for x, ref in zip(outputs, program.outputs, strict=True)):
+        return None
+    return [at_home(x.to(ref.dtype)) for x, ref in zip(outputs, program.outputs, strict=True)]
 
 
 def without_shared_errors(actual: Tensor, eager: Tensor, truth: Precise) -> Tensor:

@@ -90,6 +90,14 @@ def test_a_wide_reference_lets_products_take_half_operands_but_keep_no_half_tota
     assert_rejected(upcast(attention, wide), *inputs, backend=kernel(stepwise_product))
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_float64_reference_excuses_the_weakness_that_it_hides(dtype):
+    fn, x = upcast(F.gelu, torch.float64), SPAN.to(dtype)
+    with pytest.warns(UserWarning, match="same weakness"):
+        assert_accurate(fn, x, backend=F.gelu)
+    assert_rejected(fn, x, backend=F.gelu(x) - 1e-4 * (x < -6))
+
+
 def test_an_upcast_to_float32_asks_for_float32():
     def fn(x):
         return 1 - x.sigmoid()
