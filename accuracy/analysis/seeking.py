@@ -10,16 +10,18 @@ from torch import Tensor
 from accuracy.causes import find_causes
 from accuracy.causes.probes import Subject, Window
 from accuracy.oracle.program import Program
-from accuracy.oracle.tiles.slicing import largest_tensor
+from accuracy.oracle.tiles.slicing import count, largest_tensor
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.tiled import Truth
 from accuracy.verdict.hearing import Verdict
 from accuracy.verdict.results import Cause
 
-#: A search emulates many faults on the CPU, so it keeps to programs with tensors of this size,
+#: A search emulates many faults, so it keeps to programs with tensors of this size,
 _SMALL = 2**20
 #: or else to a tile with about this much work, and at least so many outputs.
 _WORK, _LEAST = 2**19, 512
+#: If those take this many times the work, it makes do with as many times fewer.
+_DEAR = 8
 
 
 def is_small(program: Program) -> bool:
@@ -27,7 +29,8 @@ def is_small(program: Program) -> bool:
 
 
 def small_tile(truth: Truth, place: int, index: Sequence[int]) -> Tile:
-    return truth.tiling.around(place, index, _WORK, _LEAST)
+    tiles = (truth.tiling.around(place, index, _WORK * n, _LEAST // n) for n in (1, _DEAR))
+    return min(tiles, key=lambda tile: count(tile.box or ()))
 
 
 def causes_of(

@@ -139,7 +139,7 @@ class Budget:
         return search.found
 
     def standing_alone(self) -> Program:
-        """A tile's program on the CPU, with the values that it shares with others as leaves."""
+        """A tile's program, with the values that it shares with others as leaves."""
         program = self.program
         steps = needed_steps(program.steps, program.outputs, self._given)
         read = {*program.outputs, *(ref for step in steps for ref in step.operands)}
@@ -149,7 +149,7 @@ class Budget:
             else self._math.approximate(x.value)
             for ref, x in self._given.items()
         }
-        leaves = {ref: x.cpu() for ref, x in (program.leaves | kept).items() if ref in read}
+        leaves = {ref: x for ref, x in (program.leaves | kept).items() if ref in read}
         return replace(
             program, steps=steps, leaves=leaves, inputs=[x for x in program.inputs if x in read]
         )

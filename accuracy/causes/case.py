@@ -18,6 +18,7 @@ from accuracy.causes.probes import Subject, Window
 from accuracy.causes.tracing import ROUNDINGS, Trace, operator_of
 from accuracy.floats import Format
 from accuracy.oracle.program import Ref, Step, needed_steps
+from accuracy.oracle.tiles.slicing import largest_tensor
 from accuracy.oracle.tiles.tiling import at_home
 from accuracy.verdict.matching import matched_outputs
 
@@ -33,7 +34,7 @@ class Reproduction:
     sentence: str
 
 
-_SAMPLE = 8192
+_SAMPLE, _LARGE = 8192, 2**20
 # The elements that one search may compute in all: about a second's worth.
 _WORK = 300_000_000
 
@@ -167,12 +168,20 @@ class Case:
         if free:
             for ref in program.inputs:
                 changed[ref] = changed.get(ref, program.leaves[ref]).cpu().flatten()[self.picked]
+        emulator.device = self._device
         output = emulator.run(program, self.place, self.subject.casts, changed, free)
         if output is None:
             return None
         if free:
             return flat_real(output).expand(len(self.picked))
         return flat_real(output.expand(self.shape))[self.picked]
+
+    @cached_property
+    def _device(self) -> torch.device:
+        """Small emulations are over on the CPU before a GPU has started them."""
+        assert self.subject is not None
+        large = largest_tensor(self.subject.program, streamed=False) > _LARGE
+        return self.subject.budget.device if large else torch.device("cpu")
 
     def changed(self, change: Change) -> dict[Ref, Tensor]:
         """Every float leaf, changed."""

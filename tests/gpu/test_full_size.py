@@ -203,6 +203,18 @@ FAULTY = {
     "strides ignored": (torch.mm, transposed, triton("product", strides=False), "layout"),
     "a scale 2% off": (causal, heads(BRAIN), triton("causal_attention", scale=1.02), "logic"),
     "a mask off by one": (causal, heads(BRAIN), triton("causal_attention", ahead=1), "logic"),
+    "gradients with a scale 5% off": (
+        with_gradients(causal),
+        heads(BRAIN, 4, 2048),
+        with_gradients(partial(causal, scale=1.05 / 128**0.5)),
+        "logic",
+    ),
+    "a scale 2% off over a long context": (
+        causal,
+        normal(BRAIN, *[(1, 2, 32768, 128)] * 3),
+        triton("causal_attention", scale=1.02),
+        "logic",
+    ),
     "another epsilon": (rms_norm, rows(HALF, scale=0.01), triton("norm", eps=1e-6), "logic"),
     "squares in float16": (
         rms_norm,
