@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, finite, rounding
 from accuracy.budget.setting import Setting
 from accuracy.budget.steps import Operands
 from accuracy.floats import format_of
+from accuracy.oracle.enclosures.functions import DIVIDE, POW, SQRT
 from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.values import Value
 
@@ -21,6 +22,9 @@ from accuracy.oracle.rules.values import Value
 UNSTABLE = 16.0
 #: What is left of a cancellation is under this share of its operands.
 _NOISE = 1 / UNSTABLE
+#: Under this share it is a zero, as far as float64 can show one.
+_NOTHING = 2.0**-30
+_NORMALISING = ("softmax", "attention", "layer_norm", "rms_norm", "group_norm", "batch_norm")
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Search:
     def __init__(self, mask: Tensor | None) -> None:
         self.mask = mask
         self.found: Amplifier | None = None
+        #: That of the terms that the step found has combined.
+        self.size = 0.0
 
     def __call__(
         self, step: Step, operands: Operands, results: list[Any], setting: Setting
@@ -67,6 +73,9 @@ class Search:
         ref, result = step.outputs[0], results[0]
         if step.moves or not isinstance(result, Value) or not ref.shape.numel():
             return
+        if self.found and _bends(step, setting):  # after that, only a true zero is still noise
+            noise = min(self.found.noise, self.size * _NOTHING)
+            self.found = replace(self.found, noise=noise)
         before = NONE + 1
         for operand, x in operands.items():
             if isinstance(x, Value) and operand.shape.numel():
@@ -83,9 +92,22 @@ class Search:
         if factor > (self.found.factor if self.found else UNSTABLE):
             relative = typical(after, self.mask) * format_of(ref.dtype).epsilon * UNIFORM
             cancels = setting.subtracts and relative >= HARMLESS
-            # However large its angle, a sine is noise only if it is small.
-            size = 1.0 if any(f.curvature for f in setting.inexact) else _largest(operands)
-            self.found = Amplifier(step, factor, size * _NOISE * cancels)
+            # However large its operands, a sine or a normalised value is noise only if it is small.
+            is_scaled = _normalises(step) or any(f.curvature for f in setting.inexact)
+            self.size = 1.0 if is_scaled else _largest(operands) * math.sqrt(setting.longest_sum)
+            self.found = Amplifier(step, factor, self.size * _NOISE * cancels)
+
+
+def _bends(step: Step, setting: Setting) -> bool:
+    """Whether it may make ordinary numbers of noise, as the exponential of a shifted score does."""
+    curves = (not f.rational and f not in (SQRT, POW) for f in setting.inexact)
+    divides = DIVIDE in setting.inexact and step.pointwise and step.operands[-1].whole_shape
+    by_number = any(isinstance(x, int | float) for x in step.args[1:2])
+    return _normalises(step) or any(curves) or bool(divides and not by_number)
+
+
+def _normalises(step: Step) -> bool:
+    return "backward" not in step.name and any(word in step.name for word in _NORMALISING)
 
 
 def _largest(operands: Operands) -> float:

@@ -18,6 +18,9 @@ _LARGE = 2**14
 _ROW = 16
 #: Where the budget would pass zeros, only errors under this share of a row's values pass.
 _CLOSE = 1 / 16
+#: Values of more deviations than this are no noise, unless they are under this share of the most
+#: that a cancellation leaves, as a float32 residual is.
+_NOISE, _DUST = 2.0, 2.0**-10
 #: A part of a row is lost if its errors reach this share of its own values.
 _GONE = 3 / 4
 #: Among many rows a few cancel by chance, as attention's gradient does for a query with two keys.
@@ -77,7 +80,8 @@ class Rows:
 
     def __init__(self, shape: torch.Size, device: torch.device, heads: bool) -> None:
         longer = [dim for dim in range(len(shape)) if shape[dim:].numel() >= _ROW]
-        self.leading, self.heads = shape[: max(longer, default=0)], heads
+        self.leading = shape[: max(longer, default=0)]
+        self.heads = heads and len(self.leading) == len(shape) - 1
         #: For each row, the largest of its values over their deviations, its errors, its values,
         #: and the share of a head's values that such a budget let be lost.
         self.largest = torch.zeros(4, *self.leading, dtype=torch.float64, device=device)
@@ -94,7 +98,7 @@ class Rows:
         count = len(self.leading)
         rows = Tile(tile.places, tile.box and tile.box[:count])
         signals, errors, sizes, lost = map(rows.of, self.largest)
-        signal = self._by_head(signal)
+        ratios, signal = signal, self._by_head(signal)
         signals.copy_(signals.maximum(signal.amax(-1)))
         if signal.amin() > ELEMENT_LIMIT:
             return
@@ -105,11 +109,21 @@ class Rows:
         gone = (off / most).nan_to_num_(0, 0).mul_(blind & (off > most * _GONE)).amax(-1)
         far = ((signal.amax(-1) <= ELEMENT_LIMIT) & blind.any(-1) | (gone > 0)) & (row_most > 0)
         if far.any():
-            mask = far.reshape(*far.shape, *[1] * (size.ndim - 1 - count)).expand(size.shape[:-1])
-            counts = ~far | ((most * blind).amax(-1) > noise(mask))
+            mask = far.reshape(far.shape + (1,) * (size.ndim - 1 - count)).expand(size.shape[:-1])
+            limit = (
+                noise(mask) * torch.where(self._stands_out(ratios, row_most), _DUST, 1.0).double()
+            )
+            counts = ~far | ((most * blind).amax(-1) > limit)
             row_off, gone = row_off * counts, gone * counts
         for total, found in ((errors, row_off), (sizes, row_most), (lost, gone)):
             total.copy_(total.maximum(found))
+
+    def _stands_out(self, signal: Tensor, most: Tensor) -> Tensor:
+        """The rows that rise above their noise. A few sums, or a row that is far smaller than
+        others, may be near it by chance."""
+        signal = signal.flatten(len(self.leading))
+        clear = (signal > _NOISE).double().mean(-1) > 1 / 4
+        return clear & (most > most.amax() / 4) & (signal.shape[-1] >= _ROW)
 
     def _by_head(self, x: Tensor) -> Tensor:
         """The largest value in each stretch of a row. The last takes what is left over."""

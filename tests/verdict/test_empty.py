@@ -54,7 +54,15 @@ def written_out(q, k, v):
     return (q @ k.mT / 8).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, written_out])
+def with_shifted_scores(q, k, v):
+    scores = q @ k.mT / 8
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
+@pytest.mark.parametrize(
+    "attend", [F.scaled_dot_product_attention, written_out, with_shifted_scores]
+)
 @pytest.mark.parametrize("offset", [0, 500], ids=["ordinary scores", "huge scores"])
 @pytest.mark.parametrize("merged", [False, True])
 def test_a_lost_head_never_passes(attend, offset, merged):
@@ -76,9 +84,11 @@ HILBERT = 1 / (torch.arange(1.0, 13)[:, None] + torch.arange(12))
         (lambda x: (1 - x.cos()) / x**2, torch.linspace(0.01, 0.04, 32).bfloat16()),
         (lambda x: (x.exp() - 1) / x, torch.linspace(1e-9, 1e-8, 32)),
         (torch.linalg.inv, HILBERT),
+        (lambda x: F.layer_norm(x * 1.1 + 500, (32,)), torch.linspace(-1, 1, 32).bfloat16()),
+        (lambda x: F.normalize(x + 500 - 500, dim=0), torch.linspace(-1, 1, 32).bfloat16()),
     ],
 )
-def test_noise_that_is_scaled_up_to_ordinary_numbers_is_undecided(fn, x):
+def test_ordinary_numbers_that_rounding_could_wipe_out_are_undecided(fn, x):
     result = spoiled(fn, x)
     assert result["zeroed"].verdict == result["negated"].verdict == "undecided"
     assert "zeros would pass" in result["zeroed"].reason
@@ -123,3 +133,16 @@ def test_squares_that_underflow_inside_an_operator_excuse_no_zero(fn, dtype, siz
 def test_the_sine_of_an_angle_that_rounding_has_lost_is_undecided():
     angles = (3000 * torch.randn(16, 64)).bfloat16()
     assert compare(lambda x: (1.3 * x).sin(), angles)["eager"].verdict == "undecided"
+
+
+def test_a_lone_sum_that_is_near_zero_by_chance_is_still_judged():
+    a, b = torch.randn(2, 4096).bfloat16()
+    for left in (0.01, 0.3, 1.0):
+        a[0], b[0] = left - (a[1:].double() * b[1:]).sum(), 1
+        a[1] += (left - (a.double() * b).sum()) / b[1]
+        assert compare(lambda a, b: (a * b).sum(), a, b)["eager"].ok
+
+
+def test_a_spread_of_several_roundings_is_no_noise():
+    x, weight = (torch.randn(16, 64) + 8).bfloat16(), (torch.randn(64, 64) / 8 + 4).bfloat16()
+    assert passing(spoiled(lambda x, weight: (x @ weight).std(1), x, weight)) == []
