@@ -81,7 +81,7 @@ def command(
         print_text(f"{result}\n{verdict}" if check else result)
     if out and not current().is_probe:
         save(result, out)
-    if result.partial and all(errors.status != "error" for errors in result.backends.values()):
+    if result.partial:
         raise typer.Exit(INTERRUPTED)
     enforce(objections, check)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 from accuracy.errors import AccuracyError, describe
@@ -32,6 +31,8 @@ def free_memory(device: torch.device | str) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
     return max(min([psutil.virtual_memory().available, *_left_in_groups()]), 0)
 
 

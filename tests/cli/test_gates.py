@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -249,3 +250,7 @@ def test_a_printed_result_cannot_steer_the_terminal():
     ):
         assert "\x1b" not in str(result)
         assert r"\x1b[31m" in str(result)
+    model = torch.nn.Sequential(OrderedDict({"\x1b(0": torch.nn.Linear(2, 2)})).half()
+    explained = str(accuracy.explain(model, x.half()))
+    assert "\x1b" not in explained
+    assert r"\x1b(0" in explained

@@ -1,4 +1,5 @@
 import math
+import os
 import random
 from dataclasses import replace
 
@@ -198,6 +199,12 @@ def test_workers_give_the_result_of_one_process():
     for label in alone:
         assert_same_errors(shared[label], alone[label])
         assert shared[label].worst_input == alone[label].worst_input
+
+
+def test_a_backend_that_ends_its_worker_costs_only_its_own_row():
+    result = sweep(torch.neg, "float32", {"k": lambda x: os._exit(0)}, 1, 1.125, workers=1)
+    assert (result["k"].status, result["k"].reason) == ("error", "the process exited with status 0")
+    assert (result["eager"].count, result.partial, result.ok) == (2**20 + 1, False, False)
 
 
 def test_a_backend_that_fails_costs_only_its_own_row():

@@ -30,6 +30,9 @@ from accuracy.studies.sweep.worst import search as search_worst
 # A sweep may send one input to Arb for every two units of the effort limit: minutes, by default.
 _EFFORT_AN_INPUT = 2
 
+# A worker's task: the positions of some inputs, and the labels of some backends.
+_Part = tuple[tuple[int, int], tuple[str, ...]]
+
 
 class TooSlow(AccuracyError):
     """A sweep would need Arb or mpmath for more inputs than the effort limit allows."""
@@ -98,8 +101,8 @@ def sweep(
                     if workers is None and scheduler is None:
                         sweeper.stream(0, grid.total, totals, bar.update)
                     else:
-                        partial = _share(sweeper.job, Cluster(workers, scheduler), totals, bar)
-            if search and isinstance(grid, Samples) and not partial:
+                        _share(sweeper.job, Cluster(workers, scheduler), totals, bar)
+            if search and isinstance(grid, Samples):
                 search_worst(sweeper, totals, seed)
         except KeyboardInterrupt:
             partial = True
@@ -213,29 +216,36 @@ def _refuse_if_too_slow(sweeper: Sweeper) -> None:
         )
 
 
-def _share(job: Job, cluster: Cluster, totals: Totals, bar: Any) -> bool:
-    """Sweep spans of the inputs on the workers. Returns whether one was lost."""
-    total, block, lost = job.grid.total, job.sizes.block, False
+def _share(job: Job, cluster: Cluster, totals: Totals, bar: Any) -> None:
+    """Sweep spans of the inputs on the workers. If one dies, its backends run apart."""
+    total, block = job.grid.total, job.sizes.block
     with cluster:
         size = min(max(total // (4 * cluster.size) // block, 1) * block, job.sizes.batch)
         spans = [(start, min(start + size, total)) for start in range(0, total, size)]
         task = functools.partial(_sweep_span, replace(job, grid=replace(job.grid)))
-        done: dict[int, Totals] = {}
+        done: dict[_Part, Totals] = {}
+        apart: list[_Part] = []
         try:
-            for index, outcome in cluster.map(task, spans):
-                if isinstance(outcome, Lost):
-                    lost, reason, outcome = True, outcome.reason, Totals.empty(job)
-                    for ledger in outcome.ledgers.values():
-                        ledger.status, ledger.reason = "error", f"a worker was lost: {reason}"
-                done[index] = outcome
-                bar.update(spans[index][1] - spans[index][0])
+            for parts in ([(span, tuple(job.backends)) for span in spans], apart):
+                for index, outcome in cluster.map(task, parts):
+                    span, labels = parts[index]
+                    if isinstance(outcome, Lost) and len(labels) > 1:
+                        apart += [(span, (label,)) for label in labels]
+                        continue
+                    if isinstance(outcome, Lost):
+                        reason, outcome = outcome.reason, Totals.empty(job)
+                        ledger = outcome.ledgers[labels[0]]
+                        ledger.status, ledger.reason = "error", reason
+                    done[span, labels] = outcome
+                    bar.update((span[1] - span[0]) * ("eager" in labels))
         finally:
-            for index in sorted(done):  # in order, so that every run gives the same sums
-                totals.merge(done[index])
-    return lost
+            for part in sorted(done):  # in order, so that every run gives the same sums
+                totals.merge(done[part])
 
 
-def _sweep_span(job: Job, span: tuple[int, int]) -> Totals:
+def _sweep_span(job: Job, part: _Part) -> Totals:
+    span, labels = part
+    job = replace(job, backends={label: job.backends[label] for label in labels})
     totals = Totals.empty(job)
     Sweeper(job).stream(*span, totals, lambda count: None)
     return totals

@@ -85,8 +85,8 @@ class Totals:
 
     def merge(self, other: Totals) -> None:
         self.weaken(other)
-        for label, ledger in self.ledgers.items():
-            ledger.merge(other.ledgers[label])
+        for label, ledger in other.ledgers.items():
+            self.ledgers[label].merge(ledger)
 
 
 @dataclass(frozen=True, eq=False)
