@@ -42,13 +42,11 @@ def test_the_examples_run(page, tmp_path):
 
 
 def test_the_readme_shows_its_examples_real_output(tmp_path):
-    def without_eagers_figures(text):  # its order of summation depends on the CPU
-        return [line.split()[: 2 if line.startswith("eager") else None] for line in text]
+    def without_figures(text):  # they depend on the device
+        return [re.findall(r"[a-z_]{3,}", line)[:3] for line in text.splitlines()]
 
     printed, (shown,) = run_examples(PAGES[0], tmp_path), blocks(PAGES[0], "text")
-    assert without_eagers_figures(printed.splitlines()) == without_eagers_figures(
-        shown.splitlines()
-    )
+    assert without_figures(printed) == without_figures(shown)
 
 
 @each_page

@@ -329,15 +329,17 @@ class Hearing:
         return verdict
 
     def _by_tests(self) -> Verdict:
-        beyond = self._weighing.beyond
+        beyond, found = self._weighing.beyond, self._weighing.evidence.finding()
         if beyond.count:
             excess = beyond.worst / ELEMENT_LIMIT
-            reason = f"{self._share(beyond.count, 'is', 'are')} beyond the budget, "
+            # A fault in every element shows far more clearly in all of them than in the worst.
+            reason = f"{found.reason}; " if found and excess < 2 else ""
+            reason += f"{self._share(beyond.count, 'is', 'are')} beyond the budget, "
             reason += (
                 f"the worst by a factor of {excess:.3g}" if excess < math.inf else "which is 0"
             )
             return _failure("inaccurate", reason, "element", beyond)
-        if found := self._weighing.evidence.finding():
+        if found:
             return _failure("inaccurate", found.reason, found.test, beyond)
         reason = f"errors of up to {self._left.max_ulp:.3g} ULP are what rounding explains"
         return Verdict("within_budget", reason + (", or are under atol" if self.atol else ""))
