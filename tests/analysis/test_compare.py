@@ -66,7 +66,8 @@ def test_float64_distances_are_those_of_test_python_ref(fn, dtype):
 )
 def test_odd_inputs_are_measured(x):
     result = compare(lambda x: torch.exp(x) * 2, x)
-    assert result.ok
+    assert all(each.ok for each in result.values())
+    assert result.ok == bool(x.numel())  # a gate passes only what it judged
     assert result["refs"].count == x.numel()
     assert list(result.to_frame()["backend"]) == ["eager", "refs"]
     assert "eager" in result._repr_html_()
