@@ -11,14 +11,13 @@ from __future__ import annotations
 import argparse
 import functools
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,6 +25,11 @@ from torch import Tensor
 import accuracy
 from accuracy.oracle.program import tensors_of
 from accuracy.tables import text_table
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.speed import resident_memory
 
 GIB = 2**30
 CPU_RATIO, CPU_GROWTH, CPU_MEMORY = 8, 12, 1
@@ -141,23 +145,8 @@ def timed(
     return min(times)
 
 
-@contextmanager
-def host_memory() -> Iterator[list[float]]:
-    """How far the resident memory rose, in GiB, as the list's one item."""
-    process, done = psutil.Process(), threading.Event()
-    start, rise = process.memory_info().rss, [0.0]
-
-    def watch() -> None:
-        while not done.wait(0.01):
-            rise[0] = max(rise[0], (process.memory_info().rss - start) / GIB)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield rise
-    finally:
-        done.set()
-        watcher.join()
+def risen(samples: list[int]) -> float:
+    return (max(samples) - samples[0]) / GIB
 
 
 def widened(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -175,10 +164,10 @@ def on_a_cpu(work: Work) -> tuple[list[Any], bool]:
 
     small, large = (work.inputs("cpu", torch.float32, times) for times in (1, 10))
     hand, cost = (timed(functools.partial(x, small), 5, time.thread_time) for x in (by_hand, ours))
-    with host_memory() as rise:
+    with resident_memory(0.01) as samples:
         growth = timed(functools.partial(ours, large), 3, time.thread_time) / cost
-    met = cost / hand <= CPU_RATIO and growth <= CPU_GROWTH and rise[0] < CPU_MEMORY
-    return [work.name, hand, cost, cost / hand, growth, rise[0]], met
+    met = cost / hand <= CPU_RATIO and growth <= CPU_GROWTH and risen(samples) < CPU_MEMORY
+    return [work.name, hand, cost, cost / hand, growth, risen(samples)], met
 
 
 def on_a_gpu(work: Work) -> tuple[list[Any], bool]:
@@ -205,7 +194,7 @@ def on_a_gpu(work: Work) -> tuple[list[Any], bool]:
             raise SystemExit(f"{work.name}: a result a quarter too large passed")
 
     kernel = timed(lambda: work.fn(*inputs), 2)
-    with host_memory() as rise:
+    with resident_memory(0.01) as samples:
         first = timed(ours)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -213,8 +202,8 @@ def on_a_gpu(work: Work) -> tuple[list[Any], bool]:
     used = (torch.cuda.max_memory_allocated() - before) / GIB
     cause = timed(with_a_fault) - cost
     met = cost <= work.seconds and first - cost <= FIRST_CALL and cause <= CAUSE
-    row = [work.name, timed(in_float64, 2), cost, work.seconds, first, cause, used, rise[0]]
-    return row, met and used <= GPU_MEMORY and rise[0] <= HOST_MEMORY
+    row = [work.name, timed(in_float64, 2), cost, work.seconds, first, cause, used, risen(samples)]
+    return row, met and used <= GPU_MEMORY and risen(samples) <= HOST_MEMORY
 
 
 def main() -> int:

@@ -48,7 +48,6 @@ def test_a_stable_sort_of_computed_values_keeps_ties_in_order_and_puts_nan_last(
         lambda x: x.median(0).indices,
         lambda x: x.cummax(0).indices,
         lambda x: x.cummin(0).indices,
-        lambda x: x.unique(return_inverse=True)[1],
     ],
 )
 def test_values_that_float64_cannot_tell_apart_get_their_true_order(pick):
@@ -56,6 +55,12 @@ def test_values_that_float64_cannot_tell_apart_get_their_true_order(pick):
     p = accuracy.precise(lambda x: pick(saturated(x)), x)
     assert (p.status, p.tied) == ("bounded", False)
     assert torch.equal(p.value, pick(x))
+
+
+def test_a_count_of_distinct_values_that_rounding_changed_is_not_followed():
+    p = accuracy.precise(lambda x: saturated(x).unique(return_inverse=True)[1], shuffled(21))
+    assert p.status == "unknown"
+    assert "another shape than eager's" in p.reason
 
 
 def test_each_row_is_ordered_on_its_own_along_any_dimension():
@@ -179,4 +184,7 @@ def test_weighted_counts_are_summed_exactly():
 @pytest.mark.parametrize("fn", [torch.mode, torch.median, lambda x: x.cummax(-1), torch.sort])
 def test_ties_that_only_rounding_makes_are_not_held_against_eager(fn):
     x = torch.randn(4, 60, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert accuracy.compare(lambda x: fn(x + 30), x, backends=("eager",)).ok
+    values, indices = accuracy.compare(lambda x: fn(x + 30), x, backends=("eager",))["eager"].parts
+    assert values.ok
+    # Rounding can make any element the mode, so nothing vouches for its index.
+    assert indices.verdict == "undecided" if fn is torch.mode else indices.ok
