@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import accuracy
+from accuracy.analysis.compare import run_trial
 from accuracy.metrics.pass_rules import RULES
 from accuracy.tables import text_table
 
@@ -50,15 +50,9 @@ def first_causes(kernel: Kernel, seed: int, ways: Sequence[str] = WAYS) -> dict[
 
 
 def run(kernel: Kernel, seed: int, causes: bool) -> Run:
-    inputs = kernel.inputs(seed)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            accuracy.assert_accurate(kernel.fn, *inputs, backend=kernel.kernel)
-    except AssertionError:
-        passed = False
-    else:
-        passed = True
-    measured = accuracy.compare(kernel.fn, *inputs, backends={"kernel": kernel.kernel})["kernel"]
+    # `assert_accurate` decides like this, but then seeks the causes of a failure for its message.
+    trial = run_trial(kernel.fn, kernel.inputs(seed), None, {"it": kernel.kernel}, "auto", "ignore")
+    passed, measured = trial.passes("it") or trial.is_excused("it"), trial.comparison["it"]
     outcomes = {OURS: passed, STRICT: measured.ok, **measured.rules}
     return Run(kernel, outcomes, first_causes(kernel, seed) if causes and kernel.cause else {})
 
