@@ -27,14 +27,14 @@ def test_executorchs_linear_accumulates_in_the_half_format(dtype, stall):
     assert found.causes[0].name == "narrow_accumulator"
 
 
-def test_onnx_runtime_takes_the_log_of_a_sigmoid_that_underflowed():
+def test_onnx_runtime_takes_the_log_of_a_sigmoid_that_cancelled_to_zero():
     pytest.importorskip("onnxruntime")
     inputs = torch.tensor([-20.0]), torch.ones(1)
     result = accuracy.compare(F.binary_cross_entropy_with_logits, *inputs, backends=["onnxruntime"])
     found = result["onnxruntime"]
     assert result["eager"].ok
     assert (found.output.item(), found.verdict) == (float("inf"), "wrong")
-    assert found.causes[0].name == "early_overflow"
+    assert not found.causes  # nothing overflows at 20, and one infinity shows no cancellation
 
 
 @pytest.mark.parametrize(

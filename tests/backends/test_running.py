@@ -129,7 +129,7 @@ def test_a_missing_package_is_skipped_with_the_command_that_installs_it(name, ex
     result = accuracy.compare(torch.exp, torch.ones(2), backends=[name])
     assert result[name].verdict == "skipped"
     assert f"pip install 'torch-accuracy[{extra}]'" in result[name].reason
-    assert result.ok
+    assert result.objections() == [f"nothing of {name} was judged: {result[name].reason}"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

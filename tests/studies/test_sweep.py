@@ -80,10 +80,13 @@ def test_near_ties_are_decided_so_correct_rounding_scores_as_such():
     def rounded(x):
         return accuracy.precise(F.gelu, x).rounded()
 
-    result = sweep(F.gelu, torch.bfloat16, [rounded], low=-1e-36, high=1e-36)
+    def halved(x):
+        return (x.double() / 2).bfloat16()
+
+    result = sweep(F.gelu, torch.bfloat16, [rounded, halved], low=-1e-36, high=1e-36)
     assert (result["rounded"].correctly_rounded, result["rounded"].close_calls) == (1, 0)
-    # Eager breaks each tie of x/2 to even, which x/2 + 0.4x² does for half of them.
-    assert round((1 - result["eager"].correctly_rounded) * result.total) == 128
+    # A cast breaks each tie of x/2 to even, which x/2 + 0.4x² does for half of them.
+    assert round((1 - result["halved"].correctly_rounded) * result.total) == 128
 
 
 def test_close_calls_that_are_too_many_to_decide_are_counted():
