@@ -129,12 +129,22 @@ def in_raw_moments(case: Case) -> str | None:
     losses = (ratio * eps for eps in (fmt.epsilon, min(fmt.epsilon, 2.0**-23)))
     if not any(min(loss, 1) / 30 <= error <= 30 * loss for loss in losses):
         return None
-    if _stays_when_centred(case, max(error / 4, fmt.epsilon)):
+    if _is_a_shift(case) or _stays_when_centred(case, max(error / 4, fmt.epsilon)):
         return None
     return (
         f"the data's square is {ratio:.2g} times that of its differences, and the errors are the "
         f"size that E[x²] − E[x]² would make in {step.name}"
     )
+
+
+def _is_a_shift(case: Case) -> bool:
+    """A wrong variance scales normalised values. A wrong mean moves the small ones as far."""
+    sample = case.sample
+    if sample.mismatch.any() or not any(x.shape == case.shape for x in case.leaves.values()):
+        return False
+    by_size = sample.error.abs()[sample.truth.abs().argsort()]
+    count = len(by_size) // 4
+    return count >= 16 and bool(by_size[:count].mean() > by_size[-count:].mean() / 2)
 
 
 def before_a_cutoff(case: Case) -> str | None:

@@ -23,7 +23,7 @@ from accuracy.causes.emulation import (
     nearest,
 )
 from accuracy.causes.tracing import operator_of
-from accuracy.floats import Format, dtype_name, format_of
+from accuracy.floats import Format, dtype_name, format_of, ulp
 from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step
 
@@ -173,7 +173,9 @@ def _with_narrow_constants(case: Case) -> Iterator[Candidate]:
     for fmt in (f for f in _formats(case) if values and f.bits > 8 and f != TF32):
         for to, change in _changes(fmt).items():
             faults = [_Scalars(change), _Constants(change, ()), _Constants(change, decays)]
-            for fault in faults[: 1 + any(value % 1 for value in values) + bool(decays)]:
+            # A decay that alone becomes 1 may just as well have been left out.
+            kept = bool(decays) and change(torch.tensor(max(decays), dtype=torch.float64)) < 1
+            for fault in faults[: 1 + any(value % 1 for value in values) + bool(kept)]:
                 yield f"the result with its constants {to}", case.emulate(fault)
 
 
@@ -247,7 +249,8 @@ def on_a_grid(case: Case) -> str | None:
         unlikely = count * (case.format.precision - fmt.precision) >= 12
         near = share(sample.relative[telling] <= 8 * fmt.epsilon) >= 0.9
         coarse = share(sample.relative[telling] >= fmt.epsilon / 1024) >= 0.25
-        if unlikely and near and coarse and same(round_(sample.actual), sample.actual).all():
+        fits = unlikely and near and coarse and same(round_(sample.actual), sample.actual).all()
+        if fits and not _is_fixed_point(sample.actual[telling], fmt):
             finer = format_of(torch.float16)
             name = finer.name if fmt.name == "TF32" and _fits(sample.actual, finer) else fmt.name
             verb = "is a" if len(case.whole) == 1 else "are"
@@ -256,6 +259,13 @@ def on_a_grid(case: Case) -> str | None:
                 "with errors of the size that this format makes"
             )
     return None
+
+
+def _is_fixed_point(values: Tensor, fmt: Format) -> bool:
+    """Whether only the large values use the format's last bit, as after a cancellation."""
+    sizes = values.abs().unique()
+    odd, count = (sizes / ulp(sizes, fmt)) % 2 == 1, len(sizes) // 4
+    return count >= 12 and not odd[:count].any()
 
 
 def _fits(values: Tensor, fmt: Format) -> bool:

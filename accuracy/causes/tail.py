@@ -95,6 +95,8 @@ def _is_unwritten(case: Case, wrong: Tensor, end: tuple[int | None, int, int]) -
         gross = whole.mismatch.any() or whole.relative.max() > 0.02
         return bool(gross) or (count / length) ** min(count, int(wrong.sum())) <= 1e-3
     actual, truth = whole.actual[wrong], whole.truth[wrong]
+    if actual.any() and count not in _tails(length):  # as when an overflow spoils all that follows
+        return False
     if not (actual.isfinite() & (actual != 0)).any():
         return True
     return len(actual) >= 8 and correlation(actual, truth) < 0.25

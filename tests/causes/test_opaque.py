@@ -217,3 +217,37 @@ def test_a_scale_from_the_padded_head_size_is_no_tail(causes):
         return F.scaled_dot_product_attention(*qkv, scale=64**-0.5)
 
     assert set(causes(F.scaled_dot_product_attention, kernel, *heads(2, 32, 48))) <= {"logic"}
+
+
+def test_a_rounded_mean_is_no_one_pass_variance(causes):
+    def kernel(x):
+        return ((x.float() - x.mean(-1, keepdim=True)) / x.float().std(-1, False, True)).bfloat16()
+
+    assert "cancellation" not in causes(layer_norm, kernel, (normal(32, 256) + 20).bfloat16())
+
+
+def test_a_forgotten_weight_decay_is_no_rounded_constant(causes):
+    def step(weight, gradient, decay=0.9999):
+        return weight * decay - 1e-3 * gradient
+
+    assert set(causes(step, lambda *x: step(*x, 1.0), *normal(2, 2000))) <= {"logic"}
+
+
+def test_rows_that_an_overflow_spoils_from_some_point_on_are_no_tail(causes):
+    def decays(rates):
+        return (rates.cumsum(0)[:, None] - rates.cumsum(0)).tril().exp().tril()
+
+    def as_a_ratio(rates):
+        return (rates.cumsum(0).exp()[:, None] * (-rates.cumsum(0)).exp()).tril()
+
+    assert set(causes(decays, as_a_ratio, torch.full((64,), -1.9))) <= {"early_overflow"}
+
+
+def test_the_grid_that_a_cancellation_leaves_is_no_half_format(causes):
+    def distances(a, b):
+        return (a[:, None] - b).square().sum(-1)
+
+    def multiplied_out(a, b):
+        return a.square().sum(1, keepdim=True) + b.square().sum(1) - 2 * a @ b.T
+
+    assert set(causes(distances, multiplied_out, *(normal(2, 24, 16) + 100))) <= {"cancellation"}
