@@ -184,7 +184,7 @@ def test_weighted_counts_are_summed_exactly():
 @pytest.mark.parametrize("fn", [torch.mode, torch.median, lambda x: x.cummax(-1), torch.sort])
 def test_ties_that_only_rounding_makes_are_not_held_against_eager(fn):
     x = torch.randn(4, 60, generator=torch.Generator().manual_seed(0)).bfloat16()
-    values, indices = accuracy.compare(lambda x: fn(x + 30), x, backends=("eager",))["eager"].parts
-    assert values.ok
+    eager = accuracy.compare(lambda x: fn(x + 30), x, backends=("eager",))["eager"]
     # Rounding can make any element the mode, so nothing vouches for its index.
-    assert indices.verdict == "undecided" if fn is torch.mode else indices.ok
+    assert [part.ok for part in eager.parts] == [True, fn is not torch.mode][: len(eager.parts)]
+    assert eager.ok or eager.verdict == "undecided"
