@@ -19,8 +19,8 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, round_to_format, ulp
 from accuracy.oracle.program import tensors_of
 from accuracy.processwide import gradual_underflow
-from accuracy.verdict.hearing import Verdict
 from accuracy.verdict.results import Measurement
+from accuracy.verdict.ruling import Verdict
 
 _CALL = "fn(*inputs, **kwargs)"
 # The backends that need torch alone. Any other is run through this package.

@@ -13,8 +13,8 @@ from accuracy.oracle.program import Program
 from accuracy.oracle.tiles.slicing import count, largest_tensor
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.tiled import Truth
-from accuracy.verdict.hearing import Verdict
 from accuracy.verdict.results import Cause
+from accuracy.verdict.ruling import Verdict
 
 #: A search emulates many faults, so it keeps to programs with tensors of this size,
 _SMALL = 2**20

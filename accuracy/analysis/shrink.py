@@ -20,8 +20,8 @@ from accuracy.internals import tree_flatten, tree_unflatten
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.tables import html_table, printable, text_table
-from accuracy.verdict.judging import overall
 from accuracy.verdict.results import Measurement
+from accuracy.verdict.ruling import overall
 
 #: Dimensions that are cut together: the place of a tensor among the arguments, and its dimension.
 Axes = tuple[tuple[int, int], ...]

@@ -25,10 +25,11 @@ from accuracy.oracle.truth.api import settle, truth_of
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.excuses import eager_without_upcasts
-from accuracy.verdict.hearing import Hearing, Verdict
-from accuracy.verdict.judging import hear, overall
+from accuracy.verdict.hearing import Hearing
+from accuracy.verdict.judging import hear
 from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths, unseen_outputs
 from accuracy.verdict.results import Cause, Comparison, Measurement
+from accuracy.verdict.ruling import Verdict, overall
 from accuracy.verdict.versus import versus_eager
 
 

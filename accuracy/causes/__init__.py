@@ -33,8 +33,8 @@ from accuracy.causes.probes import Subject
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats import FORMATS, format_of
 from accuracy.oracle.truth.result import Precise
-from accuracy.verdict.hearing import Verdict
 from accuracy.verdict.results import Cause
+from accuracy.verdict.ruling import Verdict
 
 __all__ = ["NAMES", "explain_case", "find_causes"]
 

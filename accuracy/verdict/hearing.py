@@ -1,11 +1,11 @@
-"""The verdict on one output: its errors against the truth, and then against the budget."""
+"""Hearing one output: its errors against the truth, and then against the budget."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from accuracy.budget import Allowance, Budget
 from accuracy.budget.noisy import real_parts
 from accuracy.budget.probes import root_mean_square
 from accuracy.errors import AccuracyError
-from accuracy.floats import FORMATS, Format, dtype_name, format_of, round_to_format, ulp
+from accuracy.floats import Format, format_of, round_to_format, ulp
 from accuracy.metrics import Summary, absolute_error, summarize, ulp_error
 from accuracy.metrics.summary import merge
 from accuracy.oracle.program import Ref
@@ -23,36 +23,15 @@ from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import excuses
 from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Sample, independent_count
 from accuracy.verdict.places import Failures
+from accuracy.verdict.ruling import FLOATS, Verdict, mismatch
 from accuracy.verdict.weighing import Weighing
 
-BY_SEVERITY = ("accurate", "within_budget", "undecided", "inaccurate", "wrong")
 _BY_VALUE = ("element", "spread", "bias")
-_KNOWN = {fmt.dtype for fmt in FORMATS} | {torch.complex32, torch.complex64, torch.complex128}
 _TOO_VAGUE = (
     "a true value that is not known finely enough to judge float64 by; use fewer elements, or "
     "allow more with accuracy.limits(effort=...)"
 )
 _REMEDY = "judge its layers or steps apart, as explain does, or in a wider dtype"
-
-
-@dataclass(frozen=True, eq=False)
-class Verdict:
-    name: str
-    reason: str = ""
-    #: The test that failed: shape, dtype, special, integer, element, spread, bias, max_ulp or
-    #: unknown.
-    test: str = ""
-    #: The share of elements whose budget exceeds their value.
-    unconstrained: float = 0.0
-    count: int = 0
-    #: The elements that fail one by one, if any do.
-    beyond: Tensor | None = None
-    #: The element that is worst against the budget.
-    index: tuple[int, ...] | None = None
-
-    @property
-    def ok(self) -> bool:
-        return self.name in BY_SEVERITY[:2]
 
 
 class Hearing:
@@ -74,7 +53,7 @@ class Hearing:
     ) -> None:
         self.budget, self.ref, self.atol, self.max_ulp = budget, ref, atol, max_ulp
         self.actual, self.eager = actual.detach().to_dense(), eager
-        self.mismatch = _mismatch(actual, ref, budget.working_dtype)
+        self.mismatch = mismatch(actual, ref, budget.working_dtype)
         self.sample = Sample(ref.shape)
         #: For each tile, the figures of the output, and of what is left of it to judge.
         self._summaries: list[tuple[Summary, Summary]] = []
@@ -349,7 +328,7 @@ class Hearing:
         if not self._left.snr_db <= 20 * math.log10(2):
             return False
         program = self.budget.program
-        inputs = (program.leaves[ref].to_dense() for ref in program.inputs if ref.dtype in _KNOWN)
+        inputs = (program.leaves[ref].to_dense() for ref in program.inputs if ref.dtype in FLOATS)
         samples = (x.flatten()[:: Sample(x.shape).step] for x in inputs)
         scale = max((float(root_mean_square(real_parts(x))) for x in samples), default=0.0)
         return self._left.rmse > min(scale, 1.0) * max(self.format.epsilon, 2.0**-23) / 2
@@ -372,20 +351,6 @@ def _empty(what: str) -> Verdict:
         f"{what}, and rounding in fn could do as much, so that even zeros would pass; {_REMEDY}"
     )
     return Verdict("undecided", reason, "unknown")
-
-
-def _mismatch(actual: Tensor, ref: Ref, working_dtype: torch.dtype | None) -> Verdict | None:
-    if actual.shape != ref.shape:
-        reason = f"its shape is {tuple(actual.shape)} where fn's is {tuple(ref.shape)}"
-        return Verdict("wrong", reason, "shape")
-    own, wanted = actual.dtype, ref.dtype
-    alike = {own, wanted} <= _KNOWN and own.is_complex == wanted.is_complex
-    if own == wanted or (alike and (own == working_dtype or own.itemsize > wanted.itemsize)):
-        return None
-    reason = f"its dtype is {dtype_name(own)} where fn's is {dtype_name(wanted)}"
-    if alike:
-        reason += "; if fn upcasts only to be a reference, cast its result back"
-    return Verdict("wrong", reason, "dtype")
 
 
 def _is_coarse(truth: Precise, actual: Tensor) -> bool:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.tiled import Truth
-from accuracy.verdict.hearing import BY_SEVERITY, Hearing, Verdict
+from accuracy.verdict.hearing import Hearing
 
 
 def hear(truth: Truth, results: Sequence[Sequence[Hearing]]) -> None:
@@ -37,11 +36,3 @@ def _show(truth: Truth, results: Sequence[Sequence[Hearing]], tile: Tile, *, fir
                 if hearing.budget not in budgets:
                     budgets[hearing.budget] = hearing.budget.of(tile)
                 hearing.weigh(tile, precise[number], budgets[hearing.budget], number)
-
-
-def overall(verdicts: Sequence[Verdict]) -> Verdict:
-    """The worst of them, with `unconstrained` taken over all the elements."""
-    count = sum(verdict.count for verdict in verdicts)
-    free = sum(verdict.unconstrained * verdict.count for verdict in verdicts)
-    worst = max(verdicts, key=lambda verdict: BY_SEVERITY.index(verdict.name))
-    return replace(worst, unconstrained=free / max(count, 1), count=count)

@@ -1,0 +1,58 @@
+"""The verdict on one output, and on several together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from accuracy.floats import FORMATS, dtype_name
+from accuracy.oracle.program import Ref
+
+BY_SEVERITY = ("accurate", "within_budget", "undecided", "inaccurate", "wrong")
+FLOATS = {fmt.dtype for fmt in FORMATS} | {torch.complex32, torch.complex64, torch.complex128}
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    name: str
+    reason: str = ""
+    #: The test that failed: shape, dtype, special, integer, element, spread, bias, max_ulp or
+    #: unknown.
+    test: str = ""
+    #: The share of elements whose budget exceeds their value.
+    unconstrained: float = 0.0
+    count: int = 0
+    #: The elements that fail one by one, if any do.
+    beyond: Tensor | None = None
+    #: The element that is worst against the budget.
+    index: tuple[int, ...] | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.name in BY_SEVERITY[:2]
+
+
+def overall(verdicts: Sequence[Verdict]) -> Verdict:
+    """The worst of them, with `unconstrained` taken over all the elements."""
+    count = sum(verdict.count for verdict in verdicts)
+    free = sum(verdict.unconstrained * verdict.count for verdict in verdicts)
+    worst = max(verdicts, key=lambda verdict: BY_SEVERITY.index(verdict.name))
+    return replace(worst, unconstrained=free / max(count, 1), count=count)
+
+
+def mismatch(actual: Tensor, ref: Ref, working_dtype: torch.dtype | None) -> Verdict | None:
+    """The verdict on an output of another shape or dtype."""
+    if actual.shape != ref.shape:
+        reason = f"its shape is {tuple(actual.shape)} where fn's is {tuple(ref.shape)}"
+        return Verdict("wrong", reason, "shape")
+    own, wanted = actual.dtype, ref.dtype
+    alike = {own, wanted} <= FLOATS and own.is_complex == wanted.is_complex
+    if own == wanted or (alike and (own == working_dtype or own.itemsize > wanted.itemsize)):
+        return None
+    reason = f"its dtype is {dtype_name(own)} where fn's is {dtype_name(wanted)}"
+    if alike:
+        reason += "; if fn upcasts only to be a reference, cast its result back"
+    return Verdict("wrong", reason, "dtype")
