@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -98,3 +99,18 @@ def test_an_lstms_gradients_agree_with_float64(options):
     for precise, expected in zip(found, gradients(x.double()), strict=True):
         assert precise.status == "bounded"
         assert ((precise.value - expected).abs() <= precise.radius + 1e-12).all()
+
+
+def test_a_deep_model_may_put_positions_into_logarithmic_buckets():
+    model, _ = transformer(6, 8)
+    x, table = torch.randn(2, 24, 8, generator=torch.Generator().manual_seed(0))
+
+    def fn(x):  # as in T5: 0 has no logarithm, and 16 lies on the edge of a bucket
+        far = torch.arange(24)
+        buckets = 8 + (torch.log(far.float() / 8) / math.log(16) * 8).long()
+        return model(x + table[torch.where(far < 8, far, buckets)])
+
+    with accuracy.limits(effort=1e5):
+        result = accuracy.compare(fn, x[None], backends={"doubled": lambda x: 2 * fn(x)})
+    assert result.precise.status == "estimated"
+    assert [each.ok for each in result.values()] == [True, False]

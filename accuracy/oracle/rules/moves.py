@@ -196,9 +196,15 @@ def index_fill(math: Math, x: Value, dim: int, index: Tensor, fill: Value) -> Va
     return math.where(torch.zeros(x.shape, dtype=torch.bool).index_fill(dim, index, True), fill, x)
 
 
-@pointwise(aten.where.self)
-def where(math: Math, condition: Discrete, a: Value, b: Value) -> Value:
-    return math.where(condition, a, b)
+@pointwise(aten.where.self, integers=True)
+def where(math: Math, condition: Discrete, a: Any, b: Any) -> Value | Discrete:
+    """A doubt about an integer that is not chosen is no doubt about the result."""
+    if not (isinstance(a, Discrete) and isinstance(b, Discrete)):
+        return math.where(condition, math.lift(a), math.lift(b))
+    chosen = torch.where(condition.tensor, a.tensor, b.tensor)
+    if all(x.unsure is None for x in (condition, a, b)):
+        return Discrete(chosen)
+    return Discrete(chosen, condition.doubt | torch.where(condition.tensor, a.doubt, b.doubt))
 
 
 @pointwise(aten.masked_fill)

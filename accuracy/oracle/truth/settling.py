@@ -10,11 +10,12 @@ from torch import Tensor
 
 from accuracy.floats import format_of, ulp
 from accuracy.oracle.evaluation.estimates import Estimates
-from accuracy.oracle.evaluation.evaluate import Outcome
+from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
 from accuracy.oracle.evaluation.intervals import Intervals
 from accuracy.oracle.limits import Limits, current_limits
 from accuracy.oracle.program import Program, Ref, tensors_of
 from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.values import Discrete
 from accuracy.oracle.tiles.tiling import with_float64
 from accuracy.oracle.truth.bulk import settle_in_bulk
@@ -73,7 +74,7 @@ def by_rules(
         for draft in drafts:
             for each in draft.parts:
                 each.leave(torch.arange(draft.shape.numel()))
-        _estimate(solver, drafts, limits)
+        _estimate(solver, drafts, limits, deep=True)
     else:
         left = settle_in_bulk(solver, drafts) if in_bulk else None
         _bound(solver, drafts, only_exact, left, coarse)
@@ -221,9 +222,13 @@ def _slacks(drafts: list[Draft]) -> dict[Part, float]:
     return {x: slack(x) for draft in drafts for x in draft.parts}
 
 
-def _estimate(solver: Solver, drafts: list[Draft], limits: Limits) -> None:
+def _estimate(solver: Solver, drafts: list[Draft], limits: Limits, *, deep: bool = False) -> None:
     """The last pass. An estimate is kept if its radius is small beside eager's mean error."""
-    eager, outcomes = tensors_of(solver.program.result), solver.evaluate(Estimates(solver.device))
+    eager, estimates = tensors_of(solver.program.result), Estimates(solver.device)
+    if decided := _early_decisions(solver) if deep else {}:
+        outcomes = evaluate(solver.program, Math(estimates, solver.casts), given=decided)
+    else:
+        outcomes = solver.evaluate(estimates)
     for draft, outcome, result in zip(drafts, outcomes, eager, strict=True):
         if not draft.is_open:
             continue
@@ -251,16 +256,45 @@ def _estimate(solver: Solver, drafts: list[Draft], limits: Limits) -> None:
                 part.offer(places, flat(found, draft.shape, places.to(solver.device)), slack=slack)
 
 
-def is_too_deep(program: Program, limits: Limits) -> bool:
-    """Whether intervals would be useless and Arb slow, judged from the shapes alone."""
-    if any(not ref.is_discrete and format_of(ref.dtype).bits == 64 for ref in program.outputs):
-        return False  # float64 estimates cannot measure float64
+def _early_decisions(solver: Solver) -> dict[Ref, Outcome]:
+    """The integers that come from floats before any product, where Arb can prove them.
+
+    An estimate cannot decide one that lies next to a jump, as T5's buckets of positions do.
+    """
+    program, device, depths = solver.program, solver.device, _depths(solver.program)
+    refs = [
+        ref
+        for step in program.steps
+        for ref in step.outputs
+        if ref.is_discrete and not depths[ref] and not all(x.is_discrete for x in step.operands)
+    ]
+    if not refs or solver.run or solver.inputs is not None:
+        return {}
+    early = replace(program, outputs=refs).pruned()
+    early = replace(early, result=early.replay())
+    found = zip(refs, by_rules(replace(solver, program=early), (), escalate=False), strict=True)
+    return {
+        ref: Outcome(Discrete(x.value.to(device), None if x.known.all() else ~x.known.to(device)))
+        for ref, x in found
+        if x.known.any() and not x.tied
+    }
+
+
+def _depths(program: Program) -> dict[Ref, int]:
+    """The most products on a path to each computed value."""
     depths: dict[Ref, int] = {}
-    effort = 0
     for step in program.steps:
         is_product = bool((rule := find_rule(step.op)) and rule.product)
         depth = max((depths.get(ref, 0) for ref in step.operands), default=0) + is_product
         depths.update(dict.fromkeys(step.outputs, depth))
-        if not step.moves:
-            effort += 4 * sum(ref.shape.numel() for ref in (*step.operands, *step.outputs))
-    return max(depths.values(), default=0) > _DEEP and effort > limits.effort * _SHARE_FOR_DEEP
+    return depths
+
+
+def is_too_deep(program: Program, limits: Limits) -> bool:
+    """Whether intervals would be useless and Arb slow, judged from the shapes alone."""
+    if any(not ref.is_discrete and format_of(ref.dtype).bits == 64 for ref in program.outputs):
+        return False  # float64 estimates cannot measure float64
+    computing = (step for step in program.steps if not step.moves)
+    effort = 4 * sum(ref.shape.numel() for x in computing for ref in (*x.operands, *x.outputs))
+    deepest = max(_depths(program).values(), default=0)
+    return deepest > _DEEP and effort > limits.effort * _SHARE_FOR_DEEP
