@@ -16,6 +16,7 @@ from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.oracle.recording.recorder import record, same_values
+from accuracy.oracle.tiles.tiling import Tiling
 from accuracy.oracle.truth.api import check_options
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Comparison, Measurement
@@ -61,6 +62,8 @@ def run_trial(
     check_options(oracle, casts)
     chosen = resolve(backends)
     program = record(fn, inputs, kwargs)
+    if len(chosen) > 1:
+        Tiling(program)  # so that a refusal comes before a compiler has run
     arguments = (inputs, dict(kwargs or {}))
     readies, runs = {}, {}
     for label, backend in chosen.items():

@@ -3,11 +3,13 @@
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,8 +18,11 @@ from torch.overrides import TorchFunctionMode
 
 from accuracy.backends.prepared import Skipped
 from accuracy.oracle.recording.isolation import uncompiled
+from accuracy.oracle.room import NoRoom, require_room
 
 _MISSING = "no _refs support for "
+#: A reference holds a few temporaries of a step, widened.
+_BYTES_EACH = 16
 
 _Call = tuple[Callable[..., Any], Any, dict[str, Any]]
 
@@ -91,6 +96,20 @@ def _misfit(reference: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
     return ""
 
 
+def _require_room(args: Any) -> None:
+    """A reference may broadcast to far more than eager holds, as `cumsum` does to n² elements."""
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    try:
+        count = math.prod(np.broadcast_shapes(*(x.shape for x in tensors)))
+    except ValueError:  # these operands are not broadcast
+        return
+    if tensors and count > max(x.numel() for x in tensors):
+        try:
+            require_room(count * _BYTES_EACH, tensors[0].device, "the Python reference")
+        except NoRoom as error:
+            raise Skipped(str(error)) from None
+
+
 def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         latest: _Call | None = None
@@ -98,6 +117,7 @@ def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[..., An
         def note_use(mode: Any, original: Any, reference: Any, args: Any, kwargs: Any) -> bool:
             nonlocal latest
             latest = reference, args, kwargs
+            _require_room(args)
             return False
 
         try:

@@ -180,9 +180,18 @@ def test_a_memory_limit_makes_smaller_tiles_and_the_same_verdict(one_tile):
 
 
 def test_work_that_cannot_be_cut_to_fit_is_refused():
+    calls = []
     refusal = r"needs about .* GiB on cpu, most for aten.cumsum.*limits\(memory"
     with accuracy.limits(memory=2**24), pytest.raises(accuracy.AccuracyError, match=refusal):
-        accuracy.compare(lambda x: x.cumsum(0), torch.ones(2**20))
+        accuracy.compare(lambda x: x.cumsum(0), torch.ones(2**20), backends={"it": calls.append})
+    assert not calls
+
+
+def test_a_python_reference_that_cannot_fit_is_skipped():
+    result = accuracy.compare(lambda x: x.cumsum(0), torch.ones(2**20))
+    assert result.ok
+    assert result["refs"].verdict == "skipped"
+    assert "the Python reference needs" in result["refs"].reason
 
 
 @pytest.mark.parametrize(
