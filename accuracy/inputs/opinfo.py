@@ -11,6 +11,7 @@ import functools
 import hashlib
 import itertools
 import random
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -41,7 +42,10 @@ class Sample:
 
 @functools.cache
 def _tables() -> tuple[dict[str, Any], dict[str, Any]]:
-    # The import freezes the flags of torch.backends and patches how TorchScript is called.
+    # The import freezes the flags of torch.backends, patches how TorchScript is called, and loads
+    # a profile of its own into Hypothesis.
+    settings = getattr(sys.modules.get("hypothesis"), "settings", None)
+    profile = settings and settings.default
     flags = torch.backends.flags_frozen.__globals__  # torch.backends is a proxy of that module
     switch = "__allow_nonbracketed_mutation_flag"
     mutable = flags.get(switch, True)
@@ -56,6 +60,9 @@ def _tables() -> tuple[dict[str, Any], dict[str, Any]]:
         ) from error
     finally:
         flags[switch] = mutable
+        if settings and settings.default is not profile:
+            settings.register_profile("before OpInfo", profile)
+            settings.load_profile("before OpInfo")
         for cls, call in calls.items():
             cls.__call__ = call  # type: ignore[method-assign]
     return {info.full_name: info for info in op_db}, {i.full_name: i for i in python_ref_db}

@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -54,3 +56,12 @@ def test_an_operator_that_is_not_reseeded_keeps_its_globals():
 def test_an_operator_for_gpus_only_is_not_supported_on_the_cpu():
     assert not opinfo.supports("jiterator_unary", "float32")
     assert opinfo.supports("exp", "float32")
+
+
+def test_using_opinfo_leaves_the_settings_of_hypothesis_alone():
+    program = (
+        "from hypothesis import settings; from accuracy.inputs import opinfo;"
+        "settings.register_profile('mine', max_examples=7); settings.load_profile('mine');"
+        "opinfo.select(); assert settings.default.max_examples == 7"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
