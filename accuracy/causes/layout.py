@@ -10,6 +10,7 @@ from torch import Tensor
 
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.elements import rms
+from accuracy.oracle.program import Ref
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -63,22 +64,32 @@ def _miswritten(case: Case, values: Tensor | None, like: Tensor) -> Tensor | Non
     return stored.permute([order.index(dim) for dim in range(like.ndim)]).flatten()
 
 
+def _as_given(case: Case) -> dict[Ref, Tensor]:
+    """The whole tensor behind each leaf. A tile's slice has a layout that no kernel ever saw."""
+    if case.window is None:
+        return case.leaves
+    leaves = case.window.whole.leaves
+    return {ref: leaves[ref.whole].detach() for ref in case.leaves if ref.whole in leaves}
+
+
 def _emulations(case: Case) -> Iterator[Candidate]:
-    odd = {ref: x for ref, x in case.leaves.items() if not _is_plain(x)}
+    given = _as_given(case)
+    odd = {ref: x for ref, x in given.items() if not _is_plain(x)}
     for group in [odd, *({ref: x} for ref, x in odd.items() if len(odd) > 1)] if odd else ():
         names = " and ".join(map(case.name_of, group))
         for text, keep in (("strides", 1), ("strides and offset", 0)):
             read = {ref: _misread(x, keep * int(x.storage_offset())) for ref, x in group.items()}
-            leaves = {ref: x for ref, x in read.items() if x is not None}
+            leaves = {ref: x[ref.index] for ref, x in read.items() if x is not None}
             emulated = case.emulate(leaves=leaves)
             yield f"the result with the {text} of {names} ignored", emulated
-            both = f"the result with the {text} of {names} and of the output ignored"
-            yield from ((both, _miswritten(case, emulated, x)) for x in list(group.values())[:1])
-    squares = [ref for ref in case.leaves if len(ref.shape) > 1 and ref.shape[-1] == ref.shape[-2]]
+            if case.window is None:
+                both = f"the result with the {text} of {names} and of the output ignored"
+                yield both, _miswritten(case, emulated, next(iter(group.values())))
+    squares = [ref for ref, x in given.items() if x.ndim > 1 and x.shape[-1] == x.shape[-2]]
     for ref in squares[:4]:
         text = f"the result with {case.name_of(ref)} read transposed"
-        yield text, case.emulate(leaves={ref: case.leaves[ref].mT})
-    if case.is_complex or not 2 <= len(case.shape) <= 4:
+        yield text, case.emulate(leaves={ref: given[ref].mT[ref.index]})
+    if case.window or case.is_complex or not 2 <= len(case.shape) <= 4:
         return
     truth = case.whole.truth
     for order in list(permutations(range(len(case.shape))))[1:]:

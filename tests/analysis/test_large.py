@@ -266,3 +266,20 @@ def test_a_few_rows_of_attention_gradients_that_cancel_are_no_alarm():
     inputs = normal(*[(32, 16, 8, 64)] * 4, dtype=torch.bfloat16)
     for fn in (causal, written_out):
         accuracy.assert_accurate(with_gradients(fn), *inputs, backend=flash, strict=True)
+
+
+def test_the_layout_of_a_tile_is_not_taken_for_that_of_an_input():
+    x, scales = normal((2, 1024, 1024), (2, 1, 1))
+    swapped = (x * scales.flip(0)).softmax(-1)
+    found = accuracy.compare(lambda x, s: (x * s).softmax(-1), x, scales, backends={"it": swapped})
+    assert not found["it"].ok
+    assert "layout" not in [cause.name for cause in found["it"].causes]
+
+
+@pytest.mark.parametrize("fault", ["strides of input 1 ignored", "input 1 read transposed"])
+def test_a_misread_input_is_found_from_a_tile_of_a_finished_output(fault):
+    a, b = product(terms=1024)
+    given = b.mT.contiguous().mT if fault.startswith("strides") else b
+    (cause,) = accuracy.compare(torch.mm, a, given, backends={"it": a @ b.mT})["it"].causes
+    assert cause.name == "layout"
+    assert fault in cause.evidence
