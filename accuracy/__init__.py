@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from accuracy.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from accuracy import floats as floats
     from accuracy import metrics as metrics
     from accuracy.analysis.assertion import assert_accurate as assert_accurate
     from accuracy.analysis.compare import compare as compare
@@ -79,7 +80,7 @@ _HOMES = {
     "tolerance": "analysis.tolerance",
 }
 
-__all__ = ["metrics", *_HOMES]
+__all__ = ["floats", "metrics", *_HOMES]
 
 
 def _load(module: str) -> Any:
@@ -92,8 +93,8 @@ def _load(module: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "metrics":
-        return _load("accuracy.metrics")
+    if name in ("floats", "metrics"):
+        return _load(f"accuracy.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'accuracy' has no attribute {name!r}")
     return getattr(_load(f"accuracy.{_HOMES[name]}"), name)

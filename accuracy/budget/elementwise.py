@@ -17,7 +17,6 @@ from accuracy.budget.noisy import (
     each,
     finite,
     fits,
-    holds,
     nearest,
     rounding,
 )
@@ -93,7 +92,7 @@ def widest_grid(operands: Sequence[Noisy]) -> Format | None:
     constants = [x for x in operands if x.grid is None and not x.error and x.value.numel() == 1]
     others = [x for x in operands if not any(x is constant for constant in constants)]
     for grid in (x.grid for x in others if x.grid):
-        if all(holds(grid, x.grid) for x in others):
+        if all(grid.holds(x.grid) for x in others):
             return grid if all(fits(x.value, grid).all() for x in constants) else None
     return None
 

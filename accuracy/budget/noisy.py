@@ -159,19 +159,13 @@ def fits(value: Tensor, fmt: Format) -> Tensor:
 
 def nearest(value: Tensor, fmt: Format) -> Tensor:
     """Rounded to the format. A cast that rounds twice is as sound a twin, and is faster."""
-    return value.to(fmt.dtype).double() if fmt.has_infinity else round_to_format(value, fmt)
-
-
-def holds(outer: Format, inner: Format | None) -> bool:
-    """Whether every value of `inner` is one of `outer`."""
-    return inner is not None and (
-        inner.precision <= outer.precision and inner.min_exponent >= outer.min_exponent
-    )
+    cast = fmt.has_infinity and fmt.is_native
+    return value.to(fmt.dtype).double() if cast else round_to_format(value, fmt)
 
 
 def stored(x: Noisy, fmt: Format, *, inner: bool = False) -> Noisy:
     """After one rounding to `fmt`."""
-    if holds(fmt, x.grid):
+    if fmt.holds(x.grid):
         return x
     twin = x.value if fmt.bits == 64 else nearest(x.twin, fmt)
     if (

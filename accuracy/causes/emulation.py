@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accuracy.floats import FORMATS, Format, round_to_format, ulp
+from accuracy.floats import FORMATS, Format, Specials, round_to_format, ulp
 from accuracy.oracle.enclosures import functions
 from accuracy.oracle.enclosures.arithmetic import (
     Arithmetic,
@@ -28,7 +28,7 @@ from accuracy.oracle.rules.values import Complex, Discrete, Real
 
 Change = Callable[[Tensor], Tensor]
 
-TF32 = Format("TF32", 19, precision=11, min_exponent=-126, max_exponent=127)
+TF32 = Format("TF32", 11, min_exponent=-126, largest=(2 - 2**-10) * 2.0**127)
 
 _RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "less": operator.lt,
@@ -45,7 +45,8 @@ _CALL = 5_000
 
 def narrower_formats(fmt: Format) -> list[Format]:
     """The formats of less precision that a kernel might pass through, widest first."""
-    plausible = (f for f in (*FORMATS, TF32) if f.bits > 8 or fmt.bits <= 16)
+    usual = (f for f in (*FORMATS, TF32) if f.specials in (Specials.IEEE, Specials.NAN))
+    plausible = (f for f in usual if f.bits > 8 or fmt.bits <= 16)
     found = [f for f in plausible if f.precision < fmt.precision]
     return sorted(found, key=lambda f: (-f.precision, f.bits))
 

@@ -1,19 +1,34 @@
-"""Floating-point formats as data, with correct rounding, ULP and grids of values."""
+"""Number formats as data, with correct rounding, quantizing, ULP and grids of values."""
 
-from accuracy.floats.formats import FORMATS, Format, dtype_name, format_of, parse_dtype
-from accuracy.floats.grid import all_values, from_ordinal, to_ordinal
-from accuracy.floats.rounding import round_to, round_to_format, ulp
+from accuracy.floats.blocks import BLOCK_FORMATS, BlockFormat
+from accuracy.floats.formats import ELEMENT_FORMATS, FORMATS, INT4, INT8, TF32, Format, Specials
+from accuracy.floats.grid import all_values, from_ordinal, to_ordinal, values
+from accuracy.floats.names import dtype_name, element_format, format_of, parse_dtype
+from accuracy.floats.operator import round
+from accuracy.floats.rounding import Mode, finite_range, round_to, round_to_format, ulp
 
 __all__ = [
+    "BLOCK_FORMATS",
+    "ELEMENT_FORMATS",
     "FORMATS",
+    "INT4",
+    "INT8",
+    "TF32",
+    "BlockFormat",
     "Format",
+    "Mode",
+    "Specials",
     "all_values",
     "dtype_name",
+    "element_format",
+    "finite_range",
     "format_of",
     "from_ordinal",
     "parse_dtype",
+    "round",
     "round_to",
     "round_to_format",
     "to_ordinal",
     "ulp",
+    "values",
 ]

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from accuracy.errors import AccuracyError, describe
-from accuracy.floats.formats import dtype_name, parse_dtype
+from accuracy.floats import dtype_name, parse_dtype
 
 # What PyTorch seeds its samples with outside a test.
 DEFAULT_SEED = 1234

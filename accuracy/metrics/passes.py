@@ -28,7 +28,7 @@ CUDA_FACTOR = 32
 _LEAST_TO_FUSE = 2**13
 _WIDE = (torch.float32, torch.float64)
 # Integers are the subnormals of a format whose ULP there is 1.
-_INTEGERS = Format("float64", 64, precision=53, min_exponent=52, max_exponent=1023)
+_INTEGERS = Format("integers", 53, min_exponent=52, largest=torch.finfo(torch.float64).max)
 
 
 def tally_plain(

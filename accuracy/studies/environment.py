@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from accuracy.floats.formats import dtype_name, parse_dtype
+from accuracy.floats import dtype_name, parse_dtype
 from accuracy.version import __version__
 
 _PACKAGES = (

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from accuracy.errors import AccuracyError
-from accuracy.floats.formats import dtype_name, parse_dtype
+from accuracy.floats import dtype_name, parse_dtype
 from accuracy.gate import JUDGED
 from accuracy.studies.atomic import StrPath, as_path
 from accuracy.verdict.results import VERDICTS

@@ -13,7 +13,7 @@ import torch
 from flint import arb, fmpq
 from torch import Tensor
 
-from accuracy.floats import Format, round_to_format
+from accuracy.floats import Format, Mode, round_to_format
 from accuracy.oracle.enclosures import numbers
 from accuracy.oracle.enclosures.arithmetic import Function, RowFunction
 
@@ -59,22 +59,32 @@ TRUNC = _rounding("trunc", torch.trunc, lambda x: x.floor() if x > 0 else x.ceil
 ROUND = _rounding("round", torch.round, numbers.nearest_even)
 
 
+#: The format and mode of each function that `rounding_to` has made.
+FORMAT_ROUNDINGS: dict[Function, tuple[Format, Mode]] = {}
+
+
+def rounding_to(fmt: Format, mode: Mode = Mode.NEAREST) -> Function:
+    """A kept cast to a format, or `floats.round`. It does not saturate: clamp first for that."""
+    return _rounding_to(fmt, mode)
+
+
 @functools.cache
-def rounding_to(fmt: Format) -> Function:
-    """The cast to a format, for `casts="keep"`."""
+def _rounding_to(fmt: Format, mode: Mode) -> Function:
 
     def on_ball(x: numbers.Number) -> numbers.Number:
         if not numbers.is_known(x):
             return x
-        return numbers.hull(*map(numbers.from_float, numbers.round_ends(x, fmt)))
+        return numbers.hull(*map(numbers.from_float, numbers.round_ends(x, fmt, mode)))
 
     def in_range(x: Ends) -> Tensor:  # where overflow gives NaN, two NaN ends prove nothing
-        return (x[0] > -fmt.largest) | (x[1] < fmt.largest)
+        return (x[0] > (-fmt.largest if fmt.has_sign else 0)) | (x[1] < fmt.largest)
 
-    float64 = functools.partial(round_to_format, dtype=fmt)
-    return _algebraic(
+    float64 = functools.partial(round_to_format, dtype=fmt, mode=mode)
+    function = _algebraic(
         f"round to {fmt.name}", float64, on_ball, 0, slopes=_RISES, total=True, monotone_on=in_range
     )
+    FORMAT_ROUNDINGS[function] = fmt, mode
+    return function
 
 
 def _erfc(x: arb) -> arb:

@@ -15,9 +15,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import mpmath
+import torch
 from flint import arb, ctx, fmpq, fmpz
 
-from accuracy.floats import Format
+from accuracy.floats import Format, Mode, Specials, round_to_format
 
 Number = Any
 UNKNOWN = arb("nan")
@@ -233,29 +234,40 @@ def nearest_even(x: fmpq) -> fmpz:
     return nearest - 1 if nearest - x == fmpq(1, 2) and nearest % 2 else nearest
 
 
-def round_exact(x: arb, fmt: Format) -> float:
-    """An exact ball rounded once to a format."""
-    if x.is_zero():
-        return 0.0
-    mantissa, exponent = (int(part) for part in x.man_exp())
-    binade = abs(mantissa).bit_length() + exponent - 1
+def round_exact(x: arb | fmpq, fmt: Format, mode: Mode = Mode.NEAREST) -> float:
+    """An exact ball or a fraction, rounded once to a format."""
+    if x == 0 or (x < 0 and not fmt.has_sign):
+        return 0.0 if fmt.has_sign else math.nan
+    sign = 1.0 if x > 0 else -1.0
+    if isinstance(x, fmpq):
+        size, exponent = abs(x), 0
+    else:
+        mantissa, power = x.man_exp()
+        size, exponent = fmpq(abs(mantissa)), int(power)
+    binade = size.p.bit_length() - size.q.bit_length()
+    binade += exponent - (size < fmpq(2) ** binade)
     gap = max(binade, fmt.min_exponent) - fmt.precision + 1
-    sign = 1.0 if mantissa > 0 else -1.0
-    if binade < gap - 1:
-        return sign * 0.0
+    outward = mode == (Mode.UP if sign > 0 else Mode.DOWN)
+    inward = not outward and mode not in (Mode.NEAREST, Mode.NEAREST_AWAY)
     if binade <= fmt.max_exponent:
-        steps = int(nearest_even(fmpq(abs(mantissa)) * fmpq(2) ** (exponent - gap)))
-        if steps * 2.0**gap <= fmt.largest:
-            return sign * steps * 2.0**gap
-    return sign * math.inf if fmt.has_infinity else math.nan
+        steps = size * fmpq(2) ** (exponent - gap) if binade >= gap - 1 else fmpq(1, 4)
+        if mode == Mode.NEAREST:
+            whole = nearest_even(steps)
+        else:
+            whole = steps.ceil() if outward else (steps + fmpq(int(not inward), 2)).floor()
+        rounded = max(int(whole), not fmt.has_sign) * 2.0**gap
+        if rounded <= fmt.largest:
+            return 0.0 if not rounded and fmt.specials == Specials.UNSIGNED_ZERO else sign * rounded
+    return sign * (fmt.largest if inward else fmt.overflow)
 
 
-def round_ends(x: Number, fmt: Format) -> tuple[float, float]:
+def round_ends(x: Number, fmt: Format, mode: Mode = Mode.NEAREST) -> tuple[float, float]:
     """What the two ends of a known number round to."""
     if type(x) is float:
-        return (x, x) if fmt.has_infinity or x == 0 else (math.nan, math.nan)
-    x = to_ball(x)
-    return round_exact(x.lower(), fmt), round_exact(x.upper(), fmt)
+        rounded = round_to_format(torch.tensor(x, dtype=torch.float64), fmt, mode=mode).item()
+        return rounded, rounded
+    low, high = (x, x) if isinstance(x, fmpq) else (to_ball(x).lower(), to_ball(x).upper())
+    return round_exact(low, fmt, mode), round_exact(high, fmt, mode)
 
 
 def running_sums(row: Sequence[Number]) -> list[Number]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.floats import format_of, round_to
+from accuracy.floats import Mode, finite_range, format_of, round_to
+from accuracy.floats.operator import ROUND, format_from
 from accuracy.oracle.enclosures.functions import rounding_to
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, pointwise, rule
@@ -22,11 +23,9 @@ def _saturates(dtype: torch.dtype) -> bool:
     return not fmt.has_infinity and torch.tensor(4 * fmt.largest).to(dtype).item() == fmt.largest
 
 
-def _holds(target: torch.dtype, source: torch.dtype) -> bool:
-    if not (source.is_floating_point or source.is_complex):
-        return False
-    wide, narrow = format_of(target), format_of(source)
-    return wide.precision >= narrow.precision and wide.max_exponent >= narrow.max_exponent
+def _changes_nothing(target: torch.dtype, source: torch.dtype) -> bool:
+    inexact = source.is_floating_point or source.is_complex
+    return inexact and format_of(target).holds(format_of(source))
 
 
 def cast(math: Math, x: Value, dtype: torch.dtype | None) -> Value:
@@ -36,14 +35,25 @@ def cast(math: Math, x: Value, dtype: torch.dtype | None) -> Value:
     if not (dtype.is_floating_point or dtype.is_complex):
         return math.lift(math.integer(x, dtype))
     x = x if dtype.is_complex else x.real
-    if math.casts != "keep" or _holds(dtype, math.step.operands[0].dtype):
+    if math.casts != "keep" or _changes_nothing(dtype, math.step.operands[0].dtype):
         return x
-    rounding = rounding_to(format_of(dtype))
+    fmt = format_of(dtype)
+    rounding = rounding_to(fmt)
     if isinstance(x, Complex):
         return Complex(math.apply(rounding, x.real), math.apply(rounding, x.imag))
-    if _saturates(dtype):
-        x = math.clamp(x, -format_of(dtype).largest, format_of(dtype).largest)
-    return math.apply(rounding, x)
+    if not fmt.has_sign:  # torch drops the sign, and takes zero to the least value
+        x = math.maximum(abs(x), fmt.smallest_subnormal)
+    return math.apply(rounding, math.clamp(x, *finite_range(fmt)) if _saturates(dtype) else x)
+
+
+@pointwise(ROUND)
+def round_quotient(math: Math, x: Value, scale: Value | None, *options: Any) -> Value:
+    """`floats.round`, and each rounding of `floats.quantize`. `casts` has no say in them."""
+    *fields, mode, saturate = options
+    fmt = format_from(*fields)
+    x = x if scale is None else math.stored(x / scale)
+    x = math.clamp(x, *finite_range(fmt)) if saturate else x
+    return math.apply(rounding_to(fmt, Mode(mode)), x)
 
 
 @pointwise(aten._to_copy)

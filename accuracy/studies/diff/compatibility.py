@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from accuracy.errors import AccuracyError
-from accuracy.floats.formats import dtype_name
+from accuracy.floats import dtype_name
 from accuracy.studies.environment import differences
 from accuracy.studies.outputs import signal_of
 from accuracy.studies.store import kind_of

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from accuracy.floats.formats import dtype_name
+from accuracy.floats import dtype_name
 from accuracy.gate import OK
 from accuracy.internals import tree_leaves
 from accuracy.metrics.summary import Summary, merge

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
-from accuracy.floats.formats import dtype_name, parse_dtype
+from accuracy.floats import dtype_name, parse_dtype
 from accuracy.metrics.summary import Summary
 from accuracy.oracle.truth.result import Precise
 from accuracy.studies.stress.result import Stress, StressRow

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError, describe
-from accuracy.floats.formats import dtype_name
+from accuracy.floats import dtype_name
 from accuracy.inputs import opinfo
 from accuracy.inputs.values import POISONS, VALUES
 from accuracy.oracle.program import tensors_of

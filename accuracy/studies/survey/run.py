@@ -13,7 +13,7 @@ import torch
 from accuracy.backends.registry import DEFAULT_BACKENDS, is_built_in, optional_among
 from accuracy.backends.running import Backend, resolve
 from accuracy.errors import AccuracyError
-from accuracy.floats.formats import dtype_name, parse_dtype
+from accuracy.floats import dtype_name, parse_dtype
 from accuracy.inputs.opinfo import DEFAULT_SEED
 from accuracy.oracle.limits import current_limits
 from accuracy.oracle.rules.custom import registered_rules
