@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from accuracy.display.plots import plot as plot
     from accuracy.errors import AccuracyError as AccuracyError
     from accuracy.errors import UnknownValueError as UnknownValueError
+    from accuracy.floats.numerics import Numerics as Numerics
     from accuracy.logs import Failure as Failure
     from accuracy.logs import parse_log as parse_log
     from accuracy.logs import read_log as read_log
@@ -50,6 +51,7 @@ _HOMES = {
     "Comparison": "verdict.results",
     "Failure": "logs",
     "Measurement": "verdict.results",
+    "Numerics": "floats.numerics",
     "Precise": "oracle.truth.result",
     "Case": "studies.survey.cases",
     "Survey": "studies.survey.result",

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from accuracy.backends.registry import DEFAULT_BACKENDS, Defaults, registered_backends
+from accuracy.cli._backends import Declared, declared_numerics
 from accuracy.cli._output import (
     Check,
     Json,
@@ -57,6 +58,7 @@ def command(
     memory_limit: Annotated[str | None, typer.Option(help="For one worker, such as 4GB.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds OpInfo's samples.")] = 1234,
     oracle: Annotated[str, typer.Option(help="auto, mpmath or float64.")] = "auto",
+    numerics: Declared = None,
     summary: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each operator's verdicts as CSV.")
     ] = None,
@@ -103,6 +105,7 @@ def command(
         memory_limit=memory_limit,
         seed=seed,
         oracle=oracle,
+        numerics=declared_numerics(numerics),
     )
     if csv:
         result.to_csv(csv)

@@ -35,7 +35,7 @@ def cast(math: Math, x: Value, dtype: torch.dtype | None) -> Value:
     if not (dtype.is_floating_point or dtype.is_complex):
         return math.lift(math.integer(x, dtype))
     x = x if dtype.is_complex else x.real
-    if math.casts != "keep" or _changes_nothing(dtype, math.step.operands[0].dtype):
+    if math.step.casts != "keep" or _changes_nothing(dtype, math.step.operands[0].dtype):
         return x
     fmt = format_of(dtype)
     rounding = rounding_to(fmt)
