@@ -51,7 +51,7 @@ def first_causes(kernel: Kernel, seed: int, ways: Sequence[str] = WAYS) -> dict[
 
 def run(kernel: Kernel, seed: int, causes: bool) -> Run:
     # `assert_accurate` decides like this, but then seeks the causes of a failure for its message.
-    trial = run_trial(kernel.fn, kernel.inputs(seed), None, {"it": kernel.kernel}, "auto", "ignore")
+    trial = run_trial(kernel.fn, kernel.inputs(seed), None, {"it": kernel.kernel}, "auto", "auto")
     passed, measured = trial.passes("it") or trial.is_excused("it"), trial.comparison["it"]
     outcomes = {OURS: passed, STRICT: measured.ok, **measured.rules}
     return Run(kernel, outcomes, first_causes(kernel, seed) if causes and kernel.cause else {})

@@ -32,7 +32,8 @@ def assert_accurate(
     strict: bool = False,
     kwargs: Mapping[str, Any] | None = None,
     oracle: Any = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
+    numerics: Any = None,
 ) -> None:
     """Raise AssertionError, with the explanation, unless the backend's result is ok.
 
@@ -54,7 +55,7 @@ def assert_accurate(
             raise AccuracyError(f"{name} must be a number of at least 0, not {limit!r}")
     chosen = one_backend(backend)
     trial = run_trial(
-        fn, inputs, kwargs, {chosen.label: chosen}, oracle, casts, atol=atol, max_ulp=max_ulp
+        fn, inputs, kwargs, {chosen.label: chosen}, oracle, casts, numerics, atol=atol, max_ulp=max_ulp
     )
     if trial.passes(chosen.label):
         return
@@ -88,6 +89,7 @@ def describe_failure(trial: Trial, label: str) -> str:
     state = {"skipped": "was skipped", "error": "gave an error"}
     lines = [f"{label} {state.get(measured.verdict, f'is {measured.verdict}')}: {measured.reason}"]
     lines += [f"  cause: {cause}" for cause in measured.causes]
+    lines += [f"  {measured.remedy}"] * bool(measured.needs)
     places = [i for i, part in enumerate(measured.parts) if part.verdict == measured.verdict]
     if measured.verdict not in ("inaccurate", "wrong") or not places:
         return "\n".join(lines)

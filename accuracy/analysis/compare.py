@@ -9,6 +9,7 @@ from typing import Any
 
 from accuracy.analysis.seeking import is_small
 from accuracy.analysis.trial import Access, Trial
+from accuracy.backends.devices import device_of
 from accuracy.backends.registry import DEFAULT_BACKENDS, optional_among
 from accuracy.backends.running import Ready, Run, prepare_backend, resolve
 from accuracy.causes.probes import Arguments
@@ -28,13 +29,15 @@ def compare(
     backends: Any = DEFAULT_BACKENDS,
     kwargs: Mapping[str, Any] | None = None,
     oracle: Any = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
+    numerics: Any = None,
 ) -> Comparison:
     """Run `fn` on each backend, and measure every result against the true value.
 
     `backends` holds names such as "inductor" and "eager:cuda", or maps labels to names, callables
     and finished outputs. Eager always runs. A backend that fails gets a verdict and a reason;
-    only a mistake in the call raises.
+    only a mistake in the call raises. `numerics` declares what the backends are allowed: a
+    `Numerics`, a name such as "tf32", or a mapping from labels to either.
 
     >>> import torch
     >>> x = torch.tensor([1001.2, 1e20], dtype=torch.float64)
@@ -44,7 +47,7 @@ def compare(
     >>> print(result["leaky"].causes[0])
     precision_leak: all 2 outputs equal the precise result rounded to float32
     """
-    comparison = run_trial(fn, inputs, kwargs, backends, oracle, casts).comparison
+    comparison = run_trial(fn, inputs, kwargs, backends, oracle, casts, numerics).comparison
     return replace(comparison, optional=optional_among(backends))
 
 
@@ -56,12 +59,13 @@ def run_trial(
     backends: Any,
     oracle: Any,
     casts: str,
+    numerics: Any = None,
     **limits: Any,
 ) -> Trial:
     """Record `fn` and run the backends. `limits` are the `atol` and `max_ulp` of a `Hearing`."""
     check_options(oracle, casts)
-    chosen = resolve(backends)
-    program = record(fn, inputs, kwargs)
+    chosen = resolve(backends, numerics)
+    program = record(fn, inputs, kwargs, casts)
     if len(chosen) > 1:
         Tiling(program)  # so that a refusal comes before a compiler has run
     arguments = (inputs, dict(kwargs or {}))
@@ -77,7 +81,7 @@ def run_trial(
     }
     # Causes are found later, by when the caller may have changed its own tensors.
     kept = copy_inputs(arguments) if is_small(program) else program.arguments(with_gradients=True)
-    return Trial(program, runs, oracle, casts, kept, access, limits)
+    return Trial(program, runs, oracle, kept, access, limits)
 
 
 @gradual_underflow()
@@ -86,7 +90,6 @@ def measure(
     runs: Mapping[str, Run],
     *,
     oracle: Any = "auto",
-    casts: str = "ignore",
     arguments: Arguments | None = None,
 ) -> dict[str, Measurement]:
     """Measure finished runs, "eager" among them. With `arguments`, causes may probe a backend."""
@@ -94,7 +97,7 @@ def measure(
     probed: Arguments | None = None
     if arguments is not None and not tensors_of(arguments[1]):
         probed = arguments[0], {}
-    return dict(Trial(program, runs, oracle, casts, probed, access, {}).comparison.items())
+    return dict(Trial(program, runs, oracle, probed, access, {}).comparison.items())
 
 
 def _rerun(run: Run, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
@@ -107,7 +110,8 @@ def _rerun(run: Run, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
 
 def _run_eager(ready: Ready, arguments: Arguments, program: Program) -> Run:
     """Recording turns off some of PyTorch's fast paths, so eager also runs unobserved."""
-    recorded = Run("ran", program.result)
+    device = device_of(arguments, ready.fn).type
+    recorded = Run("ran", program.result, numerics=ready.backend.numerics, device=device)
     if program.is_elementwise:
         return recorded
     run = ready.run(*arguments)

@@ -58,11 +58,11 @@ def in_the_result(true: Tensor, weights: Tensor, fmt: Format) -> Iterator[tuple[
     yield "one outlier that leaves an SNR of 61 dB", true + (places == middling) * hidden
 
 
-def in_the_steps(program: Program, place: int, casts: str) -> Iterator[tuple[str, Tensor]]:
+def in_the_steps(program: Program, place: int) -> Iterator[tuple[str, Tensor]]:
     """Each fault's name, and how far it moves one output."""
     program = replace(program, leaves={ref: x.cpu() for ref, x in program.leaves.items()})
     census, fmt = Census(), format_of(program.outputs[place].dtype)
-    clean = census.run(program, place, casts, {}, False)
+    clean = census.run(program, place, {}, False)
     if clean is None:
         return
     trials = []
@@ -79,5 +79,5 @@ def in_the_steps(program: Program, place: int, casts: str) -> Iterator[tuple[str
         trials.append((name, RunningSum(lambda x: x.to(kept.dtype).double(), block), {}))
         trials.append(("the last term of each sum dropped", _WithoutLastTerm(), {}))
     for name, emulator, leaves in trials:
-        if (result := emulator.run(program, place, casts, leaves, False)) is not None:
+        if (result := emulator.run(program, place, leaves, False)) is not None:
             yield name, result - clean

@@ -62,7 +62,8 @@ def shrink(
     backend: Any = "eager",
     kwargs: Mapping[str, Any] | None = None,
     oracle: Any = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
+    numerics: Any = None,
     max_trials: int = 200,
 ) -> Shrunk:
     """Cut the inputs down for as long as the backend stays `inaccurate` or `wrong` on them.
@@ -82,7 +83,7 @@ def shrink(
         raise AccuracyError(f"max_trials must be a whole number of at least 0, not {max_trials!r}")
 
     def attempt(arguments: tuple[Sequence[Any], Any]) -> Trial:
-        trial = run_trial(fn, *arguments, {chosen.label: chosen}, oracle, casts)
+        trial = run_trial(fn, *arguments, {chosen.label: chosen}, oracle, casts, numerics)
         trial.judge([chosen.label])
         return trial
 

@@ -110,7 +110,8 @@ def tolerance(
     backend: Any = "eager",
     kwargs: Mapping[str, Any] | None = None,
     oracle: Any = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
+    numerics: Any = None,
 ) -> Tolerance:
     """The tightest `atol`, `rtol` and SNR floor that sound kernels pass on inputs like these.
 
@@ -124,7 +125,7 @@ def tolerance(
     (0.0015, 'a last cast that truncates')
     """
     label = backend if isinstance(backend, str) else "backend"
-    trial = run_trial(fn, inputs, kwargs, {label: backend}, oracle, casts)
+    trial = run_trial(fn, inputs, kwargs, {label: backend}, oracle, casts, numerics)
     measured, run = trial.comparison[label], trial.runs[label]
     if not measured.ran:
         raise AccuracyError(f"{label} did not run, so it has no tolerance: {measured.reason}")
@@ -151,14 +152,14 @@ def tolerance(
     floor = min(floor, *(_snr(outputs, values) - 3 for values in sound.values()))
     floor = math.floor(floor) if math.isfinite(floor) else floor
     # A quantized kernel has its own errors beside any fault.
-    lossy = run.quantization is not None or run.working_dtype is not None
+    lossy = run.numerics.intermediates is not None
     start = sound.get(label) if lossy else None
     attempts = [
         _attempt(name, True, outputs, values, (atol, rtol, floor)) for name, values in sound.items()
     ]
     attempts += [
         _attempt(name, False, where, values, (atol, rtol, floor))
-        for name, where, values in _faults(outputs, casts, start or [x.true for x in outputs])
+        for name, where, values in _faults(outputs, start or [x.true for x in outputs])
     ]
     hidden = max(x.norm(sizes(x.true)) for x in outputs) * 10 ** (-floor / 20)
     return Tolerance(atol, rtol, floor, tuple(attempts), hidden, tuple(notes))
@@ -215,7 +216,7 @@ def _rounded_up(value: float) -> float:
 
 
 def _faults(
-    outputs: Sequence[Output], casts: str, start: Sequence[Tensor]
+    outputs: Sequence[Output], start: Sequence[Tensor]
 ) -> Iterator[tuple[str, list[Output], list[Tensor]]]:
     """Each is planted in the largest output. Those that change nothing are left out."""
     slot = max(range(len(outputs)), key=lambda slot: float(outputs[slot].weights.sum()))
@@ -228,7 +229,7 @@ def _faults(
     ]
     found += [
         (name, target[last], start[slot][last], start[slot][last] + real_parts(change)[block.used])
-        for name, change in planted.in_the_steps(block.program, block.place, casts)
+        for name, change in planted.in_the_steps(block.program, block.place)
     ]
     others = [(x, x.rounded(y)) for x, y in zip(outputs, start, strict=True) if x is not target]
     for name, where, clean, values in found:

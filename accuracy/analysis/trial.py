@@ -4,23 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from accuracy.analysis.needs import least_numerics
 from accuracy.analysis.seeking import causes_of
 from accuracy.backends.running import Run
-from accuracy.budget import Budget, budget_for
+from accuracy.budget import Budget
 from accuracy.causes.probes import Arguments, Rerun, Subject
 from accuracy.errors import AccuracyError
+from accuracy.floats.calibrated import Quantization
+from accuracy.floats.numerics import Numerics
 from accuracy.metrics import Summary
 from accuracy.metrics.pass_rules import pass_rules
 from accuracy.metrics.summary import merge
 from accuracy.metrics.unfused import are_gradients, unfused_outputs
-from accuracy.oracle.program import Program, returned_part, tensors_of
-from accuracy.oracle.tiles.tiling import Tile, at_home
+from accuracy.oracle.program import Declaration, Program, returned_part, tensors_of
+from accuracy.oracle.tiles.tiling import Tile, Tiling, at_home
 from accuracy.oracle.truth.api import settle, truth_of
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
@@ -47,12 +51,11 @@ class Trial:
         program: Program,
         runs: Mapping[str, Run],
         oracle: Any,
-        casts: str,
         arguments: Arguments | None,
         access: Mapping[str, Access],
         limits: Mapping[str, Any],
     ) -> None:
-        self.program, self.runs, self.casts = program, runs, casts
+        self.program, self.runs = program, runs
         self.arguments, self.access, self.limits = arguments, access, limits
         self.outputs: dict[str, list[Tensor]] = {}
         self.mismatches: dict[str, str] = {}
@@ -70,25 +73,51 @@ class Trial:
         shapes = [ref.shape for ref in program.outputs]
         measured = [xs for xs in self.outputs.values() if [x.shape for x in xs] == shapes]
         self.truth = truth_of(
-            program, oracle, casts, [[x.to_dense() for x in xs] for xs in measured]
+            program, oracle, [[x.to_dense() for x in xs] for xs in measured]
         )
-        self._budgets: dict[str | None, Budget] = {None: Budget(self.truth.tiling, casts)}
+        self._budgets: dict[tuple[Any, ...], Budget] = {}
 
-    def budget(self, label: str) -> Budget:
-        """Autocast and int8 are budgeted in their own steps."""
+    def budget(self, label: str, numerics: Numerics | None = None) -> Budget:
+        """Backends that are allowed the same share one. Autocast is budgeted in its own steps."""
         run = self.runs[label]
-        if label not in self._budgets and (run.working_dtype or run.quantization):
-            self._budgets[label] = budget_for(run, self.program, self.casts)
-        return self._budgets.get(label, self._budgets[None])
+        numerics = numerics or run.numerics
+        key = numerics, run.device, run.own_program
+        if key not in self._budgets:
+            program: Program | Tiling = self.truth.tiling
+            if run.own_program or isinstance(numerics.intermediates, Quantization):
+                program = run.own_program() if run.own_program else self.program
+            spelt_out = run.own_program is not None
+            self._budgets[key] = Budget(program, numerics, run.device, spelt_out=spelt_out)
+        return self._budgets[key]
 
     def _hearings(
-        self, label: str, outputs: Sequence[Tensor], excuses: Sequence[Tensor | None] = ()
+        self,
+        label: str,
+        outputs: Sequence[Tensor],
+        excuses: Sequence[Tensor | None] = (),
+        numerics: Numerics | None = None,
     ) -> list[Hearing]:
-        refs = self.program.outputs
+        refs, budget = self.program.outputs, self.budget(label, numerics)
         parts = zip(refs, outputs, excuses or [None] * len(refs), strict=True)
-        return [
-            Hearing(self.budget(label), *part[:2], eager=part[2], **self.limits) for part in parts
-        ]
+        return [Hearing(budget, *part[:2], eager=part[2], **self.limits) for part in parts]
+
+    def _needs(self, label: str) -> Numerics | None:
+        verdicts, outputs = self.verdicts[label], self.outputs[label]
+        failed = {x.test for x in verdicts if x.name in ("inaccurate", "wrong")}
+        if not failed or failed & {"shape", "special", "max_ulp"}:
+            return None
+
+        def passes(numerics: Numerics) -> bool:
+            hearings = self._hearings(label, outputs, numerics=numerics)
+            hear(self.truth, [hearings])
+            return all(hearing.verdict().ok for hearing in hearings)
+
+        return least_numerics(self.program, outputs, self.runs[label].numerics, passes)
+
+    def _declarations(self, label: str) -> list[Declaration]:
+        """Those of PyTorch's switches that bear on this backend."""
+        found = (x for step in self.program.steps for x in step.declarations)
+        return [x for x in dict.fromkeys(found) if x.device == self.runs[label].device]
 
     @gradual_underflow()
     def judge(self, labels: Iterable[str]) -> None:
@@ -186,7 +215,6 @@ class Trial:
         subject = Subject(
             program,
             self.budget(label),
-            self.casts,
             self.arguments,
             mine.rerun,
             eager.rerun,
@@ -202,10 +230,14 @@ class Trial:
         )
         where = f"output {culprit.path}: " if culprit and len(parts) > 1 and whole.reason else ""
         measured = [summary for summary in self.summaries[label] if summary is not None]
+        declared, reason = self._declarations(label), where + whole.reason
+        if declared and whole.name != "accurate":
+            allowed = (f"{x.source} declares {x.numerics.spelling()}" for x in declared)
+            reason = "; ".join([reason, *allowed])
         return Measurement(
             label,
             whole.name,
-            where + whole.reason,
+            reason,
             merge(measured) if len(measured) == len(parts) - len(self._unseen(label)) else None,
             program.restructure(self.outputs[label]),
             tuple(parts)
@@ -215,6 +247,8 @@ class Trial:
             causes=partial(_all_causes, parts),
             versus_eager=partial(self._versus_eager, label, places),
             rules=partial(self._rules, label, places),
+            numerics=reduce(or_, (x.numerics for x in declared), run.numerics),
+            needs=partial(self._needs, label),
             precise=precise,
             failing=parts[0].failing if len(parts) == 1 else None,
         )
@@ -274,7 +308,7 @@ class Trial:
         """What the other projects' rules take for the truth. A large program's would not fit."""
         try:
             if self.truth.tiling.is_whole:
-                return [p.value for p in settle(self.program, "float64", self.casts)]
+                return [p.value for p in settle(self.program, "float64")]
         except AccuracyError:  # fn does not run in float64
             pass
         return [p.value for p in self._precise]

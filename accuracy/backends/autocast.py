@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accuracy.backends.devices import device_of
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.floats import parse_dtype
+from accuracy.floats.numerics import Numerics
 from accuracy.oracle.recording.isolation import copy_inputs, isolated, uncompiled
+from accuracy.floats.numerics import Numerics
 from accuracy.oracle.recording.recorder import record
 
 
@@ -47,4 +49,4 @@ def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...], dtype: str) -> Prep
 
     if dtypes(call) == dtypes(fn):
         raise Skipped(f"autocast changes the dtype of none of these operators on {device}")
-    return Prepared(call, working_dtype=working, record=lambda *inputs: record(call, inputs))
+    return Prepared(call, Numerics(intermediates=working), record=lambda *inputs: record(call, inputs))

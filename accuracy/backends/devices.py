@@ -54,3 +54,8 @@ def move_function(fn: Callable[..., Any], device: torch.device) -> Callable[...,
     """A copy of `fn` whose parameters, buffers and captured tensors are on `device`."""
     snapshot = Snapshot(fn)
     return snapshot.restore(lambda t: move_tensors(t, device)) if snapshot.tensors else fn
+
+
+def gpu_allocations() -> int:
+    """A count that grows whenever torch makes a tensor on a GPU."""
+    return torch.cuda.memory_stats().get("allocation.all.allocated", 0)

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from accuracy.backends.quantization import Quantization
+from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.program import Program
 
 
@@ -26,8 +24,10 @@ class Prepared:
     """A backend's version of a function, with what the budget must know about it."""
 
     call: Callable[..., Any]
-    working_dtype: torch.dtype | None = None
-    quantization: Quantization | None = None
+    #: What it does by its nature, as autocast and int8 do.
+    numerics: Numerics = STANDARD
+    #: The type of device whose arithmetic it has, where that is not the one that it runs on.
+    imitates: str = ""
     #: Takes the arguments of `call` and records it, for a backend that changes the steps' dtypes.
     record: Callable[..., Program] | None = None
 

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from accuracy import internals
 from accuracy.backends import devices
 from accuracy.backends.prepared import Failed, Prepared, Skipped, root_cause
-from accuracy.backends.quantization import Quantization
+from accuracy.floats.numerics import STANDARD, Numerics, numerics_of
 from accuracy.backends.registry import Recipe, is_built_in, recipe_of
 from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.program import Program, tensors_of
@@ -46,6 +46,8 @@ class Backend:
     given: Any = field(default=None, repr=False)
     # Carried along, so that a registered backend can be sent to another process.
     recipe: Recipe | None = field(default=None, repr=False)
+    #: What the user has declared of it.
+    numerics: Numerics = STANDARD
 
     @property
     def can_rerun(self) -> bool:
@@ -166,8 +168,9 @@ class Run:
     output: Any = None
     reason: str = ""
     rerun: Callable[..., Any] | None = None
-    working_dtype: torch.dtype | None = None
-    quantization: Quantization | None = None
+    numerics: Numerics = STANDARD
+    #: The type of device whose arithmetic it had; empty for a result that may be from anywhere.
+    device: str = "cpu"
     #: Gives the steps that it really ran, if it chose their dtypes itself, as autocast does.
     own_program: Callable[[], Program] | None = None
     #: Runs it again under the recorder, which sees into a backend that is itself torch code.
@@ -206,6 +209,7 @@ class Ready:
             with _untouched(self.backend, self.fn, self.program, (inputs, kwargs)):
                 return record(lambda *args, **kw: prepared.call(args, kw, ()), inputs, kwargs)
 
+        allocations = devices.gpu_allocations()
         try:
             output = call(*inputs)
         except (Exception, SystemExit) as error:
@@ -214,8 +218,11 @@ class Ready:
         own = None
         if prepared.record:
             own = cache(partial(prepared.record, *copy_inputs((tuple(inputs), dict(kwargs or {})))))
-        budgeting = prepared.working_dtype, prepared.quantization, own
-        return Run("ran", output, "", rerun, *budgeting, record_again if rerun else None)
+        device = self.backend.device or devices.device_of((inputs, kwargs, output), self.fn)
+        place = "cuda" if devices.gpu_allocations() > allocations else device.type
+        place = prepared.imitates or (place if rerun or place != "cpu" else "")
+        numerics = prepared.numerics | self.backend.numerics
+        return Run("ran", output, "", rerun, numerics, place, own, record_again if rerun else None)
 
 
 def prepare_backend(
@@ -258,8 +265,10 @@ def run_backend(
     return prepare_backend(backend, fn, inputs, kwargs, program).run(inputs, kwargs)
 
 
-def resolve(backends: Any) -> dict[str, Backend]:
+def resolve(backends: Any, numerics: Any = None) -> dict[str, Backend]:
     """Backends by label, eager first, from a name, a sequence, or a mapping of labels.
+
+    `numerics` is declared of them all, or is a mapping from some of their labels.
 
     >>> list(resolve({"mine": torch.exp, "gpu": "inductor:cuda"}))
     ['eager', 'mine', 'gpu']
@@ -279,12 +288,21 @@ def resolve(backends: Any) -> dict[str, Backend]:
     for label, given in pairs:
         backend = _backend(label, given)
         earlier = found.setdefault(label, backend)
+        if isinstance(given, Backend):
+            found[label] = backend
         same = (earlier.name, earlier.device) == (backend.name, backend.device)
         if not same or earlier.given is not backend.given:
             taken = "plain eager, which always runs" if label == "eager" else "another backend"
             raise AccuracyError(
                 f"the label {label!r} belongs to {taken}; pass {{label: backend}} with another one"
             )
+    declared = numerics if isinstance(numerics, Mapping) else dict.fromkeys(found, numerics)
+    for label, given in declared.items():
+        if label not in found:
+            raise AccuracyError(
+                f"numerics names {label!r}, which is no backend here; they are {', '.join(found)}"
+            )
+        found[label] = replace(found[label], numerics=found[label].numerics | numerics_of(given))
     return found
 
 

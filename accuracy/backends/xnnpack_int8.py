@@ -11,7 +11,8 @@ from accuracy.backends.executorch import INSTALL, deploy, prepare_with
 from accuracy.backends.export import capture
 from accuracy.backends.flat import Tensors
 from accuracy.backends.prepared import Prepared, Skipped, require
-from accuracy.backends.quantization import Grid, Quantization
+from accuracy.floats.calibrated import Grid, Quantization
+from accuracy.floats.numerics import Numerics
 from accuracy.backends.xnnpack import delegate, operators_of
 from accuracy.oracle.recording.isolation import copy_inputs
 
@@ -76,7 +77,7 @@ def _compile(module: nn.Module, tensors: Tensors) -> Prepared:
     if not grids:
         raise Skipped(f"the quantizer quantized nothing of {operators}")
     call = deploy(delegate(capture(convert_pt2e(observed), tensors)))
-    return Prepared(call, quantization=Quantization(grids))
+    return Prepared(call, Numerics(intermediates=Quantization(grids)))
 
 
 def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Prepared:

@@ -1,6 +1,6 @@
 """The error that a sound implementation of a program may have. docs/verdicts.md has the model."""
 
-from accuracy.budget.allowance import Allowance, Budget, budget_for
+from accuracy.budget.allowance import Allowance, Budget
 from accuracy.budget.amplifier import Amplifier
 
-__all__ = ["Allowance", "Amplifier", "Budget", "budget_for"]
+__all__ = ["Allowance", "Amplifier", "Budget"]

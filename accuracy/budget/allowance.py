@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from accuracy.backends.quantization import Quantization
-from accuracy.backends.running import Run
 from accuracy.budget.amplifier import UNSTABLE, Amplifier, Search, roundings_lost, typical
 from accuracy.budget.arithmetic import BudgetMath, components
 from accuracy.budget.elementwise import ELEMENTARY
@@ -19,7 +17,9 @@ from accuracy.budget.noisy import REACH, Error, Noisy, rounding, stored
 from accuracy.budget.setting import Setting
 from accuracy.budget.steps import Steps, Watcher
 from accuracy.budget.widths import Widths
-from accuracy.floats import format_of
+from accuracy.floats import Format, format_of
+from accuracy.floats.calibrated import Quantization
+from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
 from accuracy.oracle.limits import using
 from accuracy.oracle.program import Program, Ref, needed_steps
@@ -82,24 +82,30 @@ def _repeated(actual: Tensor, true: Tensor, dim: int) -> Tensor:
 class Budget:
     """Computes nothing until it is asked, and then once for all outputs, or tile by tile.
 
-    `working_dtype` is the half dtype in which an autocast backend may return its results.
+    `runs_on` is the type of device that the kernel has, or empty if that is not known. If the
+    program is `spelt_out`, as autocast's is, its steps' own dtypes say which intermediates round.
     """
 
     def __init__(
         self,
         program: Program | Tiling,
-        casts: str = "ignore",
-        working_dtype: torch.dtype | None = None,
-        quantization: Quantization | None = None,
+        numerics: Numerics = STANDARD,
+        runs_on: str = "cpu",
+        *,
+        spelt_out: bool = False,
     ) -> None:
-        # A quantized tensor is recognised by all its values.
+        narrow = numerics.intermediates
+        self.is_calibrated = isinstance(narrow, Quantization)
+        fmt = format_of(narrow) if narrow and not self.is_calibrated else None
+        #: A narrower format than `fn`'s in which it may hold values, and so return them.
+        self.narrow = fmt if isinstance(fmt, Format) else None
+        # A calibrated tensor is recognised by all its values.
         self.tiling = (
-            program if isinstance(program, Tiling) else Tiling(program, cut=not quantization)
+            program if isinstance(program, Tiling) else Tiling(program, cut=not self.is_calibrated)
         )
-        self.program, self.casts = self.tiling.program, casts
-        self.working_dtype, self.quantization = working_dtype, quantization
-        self.device = self.tiling.device
-        self._math = BudgetMath(casts, self.device)
+        self.program, self.device, self.runs_on = self.tiling.program, self.tiling.device, runs_on
+        self.numerics = replace(numerics, intermediates=None) if spelt_out else numerics
+        self._math = BudgetMath(self.device)
         #: For a tile's budget, that of the whole program.
         self._parent: Budget | None = None
 
@@ -111,7 +117,7 @@ class Budget:
         for cached in ("_outcomes", "_allowances", "_kept"):
             vars(part).pop(cached, None)
         part.program, part._parent = self.tiling.program_of(tile), self
-        if self.quantization:
+        if self.is_calibrated:
             part._allowances = [self.allowance(place).of(tile) for place in tile.places]
         return part
 
@@ -193,8 +199,9 @@ class Budget:
     def _evaluate(
         self, program: Program, given: Mapping[Ref, Outcome], watcher: Watcher | None = None
     ) -> tuple[list[Outcome], Steps]:
-        math, widths = self._math, Widths(program, self.tiling.program)
-        steps = Steps(program, widths, math, self.quantization, watcher)
+        declared = self.narrow if self.numerics.intermediates else None
+        math, widths = self._math, Widths(program, self.tiling.program, declared)
+        steps = Steps(program, widths, math, self.numerics, self.runs_on, watcher)
         with plain_settings(), using(self.tiling.limits):
             outside = {
                 ref: _from_outside(math, program.leaves[ref])
@@ -202,12 +209,6 @@ class Budget:
                 if ref in program.leaves and program.leaves[ref].layout == torch.strided
             }
             return evaluate(program, math, given={**given, **outside}, around=steps), steps
-
-
-def budget_for(run: Run, program: Program, casts: str) -> Budget:
-    """Autocast and int8 are budgeted in their own steps."""
-    own = run.own_program() if run.own_program else program
-    return Budget(own, casts, run.working_dtype, run.quantization)
 
 
 def one_step(value: Tensor, dtype: torch.dtype) -> Noisy:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.budget import attention, elementwise, fused, probes, sums
+from accuracy.budget import attention, elementwise, fused, grants, probes, sums
 from accuracy.budget.noisy import (
     NONE,
     REACH,
@@ -103,6 +103,11 @@ class Budgets(Arithmetic[Noisy]):
         if function in (f.ADD, f.SUBTRACT) and (a.terms or b.terms):
             start, terms = (b, a.terms) if a.terms else (a, b.terms)
             result = result.plus(Error(rounding(start.value, setting.working) * math.sqrt(terms)))
+        if setting.approximates and setting.working.bits == 32:
+            usual = grants.USUAL_ON_A_GPU if setting.device == "cuda" else ()
+            if function in (grants.FAST if setting.numerics.functions == "fast" else usual):
+                values = [x.value for x in operands]
+                result = result.plus(grants.approximation(function, values, result.value))
         if not setting.rounds:
             return result
         size = elementwise.added(
@@ -159,7 +164,9 @@ class Budgets(Arithmetic[Noisy]):
     def matmul(self, a: Noisy, b: Noisy) -> Noisy:
         self.setting.longest_sum = max(self.setting.longest_sum, a.value.shape[-1])
         self.setting.multiplied = self.setting.subtracts = True
-        return sums.product(a, b, self.setting.working, self.setting.terms)
+        if operands := self.setting.numerics.operands:
+            a, b = grants.coarsened(a, operands), grants.coarsened(b, operands, -2)
+        return sums.product(a, b, self.setting)
 
     def compare(self, relation: Relation, a: Noisy, b: Noisy) -> Decision:
         if relation == "ordered":
@@ -214,8 +221,8 @@ class BudgetMath(Math):
 
     arithmetic: Budgets
 
-    def __init__(self, casts: str, device: torch.device) -> None:
-        super().__init__(Budgets(device), casts)
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(Budgets(device))
         #: The values of the last cast to integers, which say how far its doubts can go.
         self.truncated: Value | None = None
 

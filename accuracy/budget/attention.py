@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.budget import drift
+from accuracy.budget import drift, grants
 from accuracy.budget.elementwise import of_exponent
 from accuracy.budget.fused import is_moderate, units
 from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, Error, Noisy
@@ -45,6 +45,13 @@ class _Attention:
         self, budgets: Any, operands: list[Noisy], mask: Any, diagonal: Any, scale: Noisy
     ) -> None:
         self.setting, (self.unit, self.half) = budgets.setting, units(budgets.setting)
+        if narrow := self.setting.numerics.operands:
+            operands = [grants.coarsened(x, narrow) for x in operands]
+            self.half = max(self.half, grants.relative_rounding(narrow))
+        #: The unit of its running sums, and whether those are truncated.
+        self.summing = self.setting.accumulator.epsilon * UNIFORM
+        self.truncates = bool(self.half) and self.setting.has_tensor_cores
+        self.operands = operands
         self.mask = mask if isinstance(mask, Noisy) else None
         added = mask.tensor if isinstance(mask, Discrete) else mask and mask.value
         self.scores = scores = Scores(*(x.value for x in operands), mask=added, diagonal=diagonal)
@@ -69,8 +76,8 @@ class _Attention:
 
     def dot_variance(self, length: int) -> float:
         """Of a dot product at the working precision, over its square plus its terms' squares."""
-        truncated = length * self.setting.working.epsilon * TRUNCATION if self.half else 0.0
-        return self.unit**2 * (length / 3 + 4) + truncated**2
+        truncated = length * self.setting.working.epsilon * TRUNCATION if self.truncates else 0.0
+        return self.summing**2 * (length / 3 + 4) + truncated**2
 
     def weights(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         """The weights, their sums, and the relative variance of each."""
@@ -92,7 +99,8 @@ class _Attention:
         if carried is not None:
             variance += of_exponent(carried.sqrt_()).square_()
         # The exponential, the shift before it, the rounded weight, and the partial sums it is in.
-        rows = self.unit**2 * (3 * shift + 6 + self.terms[block.rows] / 6) + 2 * self.half**2
+        rows = self.unit**2 * (3 * shift + 6) + self.summing**2 * self.terms[block.rows] / 6
+        rows += 2 * self.half**2
         return weights, weights.sum(-1, keepdim=True).clamp_(min=1), variance.add_(rows)
 
     def underflow(self, weights: Tensor, total: Tensor | float) -> Tensor | float:
@@ -102,9 +110,9 @@ class _Attention:
 
     def finished(self, value: Tensor, variance: Tensor, terms: Tensor | int) -> Noisy:
         """With the roundings of sums of that many terms, which may lean on tensor cores."""
-        truncated = terms * self.setting.working.epsilon * TRUNCATION if self.half else 0.0
+        truncated = terms * self.setting.working.epsilon * TRUNCATION if self.truncates else 0.0
         lean = truncated + 2 * self.unit + 2 * self.of_scale
-        relative = self.unit**2 * (terms + 8) + self.half**2 + lean**2
+        relative = self.summing**2 * (terms + 8) + self.half**2 + lean**2
         deviation = variance.clamp_(min=0).addcmul_(value, value * relative).sqrt_()
         value, deviation, common = map(self.scores.unflat, (value, deviation, value * lean))
         return Noisy(value, value, Error(deviation, common, common))
@@ -115,6 +123,7 @@ def attended(budgets: Any, query: Noisy, key: Noisy, value: Noisy, *setting: Any
         return None
     attention = _Attention(budgets, [query, key, value], *setting)
     scores, (values,), width = attention.scores, attention.rest, value.value.shape[-1]
+    value = attention.operands[2]
     # What the values carry with a sign goes through the weights as they do.
     signed = [
         value.error.shared,

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.budget import sums
+from accuracy.budget import grants, sums
 from accuracy.budget.elementwise import ELEMENTARY, of_exponent
 from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, Error, Noisy, finite
 from accuracy.budget.setting import Setting
+from accuracy.oracle.enclosures.functions import LOG
 
 #: Beyond this, the squares in these formulas leave the range of float64.
 _LARGE = 2.0**200
@@ -107,12 +108,16 @@ def log_softmax_of_rows(budgets: Any, x: Noisy) -> list[Noisy] | None:
     shares, logarithm = softmax.weights.div_(softmax.total), softmax.total.log()
     variance = softmax.logarithms(shares, x.deviation if x.error else None)
     variance += (logarithm * ELEMENTARY * unit).square()
+    fast = NONE
+    if budgets.setting.numerics.functions == "fast":
+        fast = grants.approximation(LOG, [softmax.total], logarithm).deviation
+        variance += fast.square()
     value = softmax.shifted - logarithm
     if half:  # here a rounded x − peak is no more than a second rounding of the result
         variance += (finite(softmax.shifted) * half).square_().sub_(HARMLESS**2).clamp_(min=0)
     signed = softmax.signed(shares)
     twin = value if x.twin is x.value else x.twin.log_softmax(-1)
-    common = signed.common.hypot(logarithm * ELEMENTARY * unit)
+    common = signed.common.hypot(logarithm * ELEMENTARY * unit + fast)
     return [Noisy(value, twin, Error(variance.sqrt_(), signed.shared, common))]
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from accuracy.floats import FORMATS, Format
+from accuracy.floats import FORMATS, Format, format_of
+from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.enclosures.arithmetic import Function
 
 GRIDS = {fmt.dtype: fmt for fmt in FORMATS}
@@ -18,6 +19,13 @@ GRIDS = {fmt.dtype: fmt for fmt in FORMATS}
 class Setting:
     #: The format of the step's tensors.
     storage: Format = GRIDS[torch.float64]
+    numerics: Numerics = STANDARD
+    #: As in `Run`.
+    device: str = "cpu"
+    #: Whether functions may be approximate, as far as `numerics` and the device allow.
+    approximates: bool = True
+    #: It is a product of float8 data.
+    coded: bool = False
     #: The step is not elementwise, so a kernel is free to arrange its inner work.
     composite: bool = False
     #: Whether the primitives add roundings of their own.
@@ -51,6 +59,16 @@ class Setting:
     @property
     def working(self) -> Format:
         return GRIDS[torch.float64 if self.storage.bits == 64 else torch.float32]
+
+    @property
+    def accumulator(self) -> Format:
+        declared = self.numerics.accumulator
+        usual = declared == STANDARD.accumulator or self.numerics.on_tensor_cores
+        return self.working if usual else format_of(declared)
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.working.bits == 32 and (self.device != "cpu" or self.numerics.on_tensor_cores)
 
     def count(self, x: Tensor) -> int:
         """The elements that a tensor would have if the program were not cut into tiles."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.backends.quantization import Quantization
-from accuracy.budget import fallbacks
+from accuracy.budget import fallbacks, grants
 from accuracy.budget.arithmetic import BudgetMath, components
 from accuracy.budget.elementwise import ELEMENTARY, NUDGE, is_special
 from accuracy.budget.noisy import (
@@ -21,12 +21,12 @@ from accuracy.budget.noisy import (
     finite,
     rounding,
     stored,
-    with_twin,
 )
 from accuracy.budget.probes import root_mean_square
 from accuracy.budget.setting import Setting
 from accuracy.budget.widths import Widths
 from accuracy.floats import format_of
+from accuracy.floats.numerics import Numerics
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.evaluation.evaluate import run_step
 from accuracy.oracle.program import Program, Ref, Step, collect, substitute
@@ -46,7 +46,8 @@ class Steps:
         program: Program,
         widths: Widths,
         math: BudgetMath,
-        quantization: Quantization | None,
+        numerics: Numerics,
+        device: str,
         watcher: Watcher | None = None,
     ) -> None:
         self.program, self.widths, self.math = program, widths, math
@@ -55,7 +56,7 @@ class Steps:
         for step in reversed(program.steps):
             if _adds(step) or (_relays(step) and step.outputs[0] in self.chained):
                 self.chained.update(step.operands)
-        self.quantization, self.watcher = quantization, watcher
+        self.numerics, self.device, self.watcher = numerics, device, watcher
         #: Integers in doubt as real values, whose errors say how far the doubt can go.
         self.shadows: dict[Ref, Value] = {}
 
@@ -99,7 +100,11 @@ class Steps:
             ((ref.whole_shape.numel(), ref.shape) for ref in refs if ref.within), reverse=True
         )
         first = step.outputs[0]
+        declared = (x.numerics for x in step.declarations if x.device == self.device)
         defaults: dict[str, Any] = {
+            "numerics": functools.reduce(operator.or_, declared, self.numerics),
+            "device": self.device,
+            "coded": self.widths.multiplies_codes(step),
             "composite": not step.pointwise,
             "stores_totals": step.name == "aten.convolution" and step.args[6],
             "inverts": step.name in ("aten.div", "aten.true_divide"),
@@ -144,13 +149,13 @@ class Steps:
         if not isinstance(x, Value):
             return x
         if ref in self.program.leaves:
-            x = self._each_part(x, self._quantized)
+            x = self._each_part(x, lambda part: self._as_declared(part, ref))
         result, rule = step.outputs[0], find_rule(step.op)
         narrower = rule and rule.product and self.widths.half(ref)
         if not result.is_discrete and self.widths.of(ref).bits > self.widths.of(result).bits:
             narrower = self.widths.of(result)
         # Where the cast to float8 is the mathematics, nothing is rounded to float8 before it.
-        kept = self.math.casts == "keep" and step.name == "aten._to_copy"
+        kept = step.casts == "keep" and step.name == "aten._to_copy"
         if narrower and not (kept and narrower.bits <= 8):
             x = self._each_part(x, lambda part: stored(part, narrower))
         # A tile may be too thin to show that an operand is repeated.
@@ -166,14 +171,13 @@ class Steps:
         x = self._each_part(x, lambda part: stored(part, fmt))
         if step.moves and len(step.operands) == 1:
             return x
-        return self._each_part(x, self._quantized)
+        return self._each_part(x, lambda part: self._as_declared(part, ref))
 
-    def _quantized(self, x: Noisy) -> Noisy:
-        grid = self.quantization.grid_of(x.value) if self.quantization else None
-        if grid is None:
-            return x
-        size = (grid.scale * UNIFORM).minimum(finite(x.value).abs() + x.deviation)
-        return with_twin(x.plus(Error(size)), grid.round(x.twin), None)
+    def _as_declared(self, x: Noisy, ref: Ref) -> Noisy:
+        if self.numerics.intermediates:
+            x = grants.coarsened(x, self.numerics.intermediates)
+        fmt = self.widths.of(ref)
+        return grants.flushed(x, fmt) if self.numerics.subnormals == "flush" and fmt.bits > 8 else x
 
     def _results(self, step: Step, operands: Operands) -> list[Any]:
         if not step.outputs[0].is_discrete:
@@ -275,7 +279,8 @@ class Steps:
             self.shadows[ref] = shadow
 
 
-_ALONE: dict[str, Any] = {"flips": False, "stores": False, "inverts": False, "scalars": frozenset()}
+_ALONE: dict[str, Any] = dict.fromkeys(("flips", "stores", "inverts", "approximates"), False)
+_ALONE["scalars"] = frozenset()
 
 
 def _compared_in(step: Step) -> torch.dtype | None:

@@ -17,6 +17,7 @@ from accuracy.budget import drift
 from accuracy.budget.noisy import NONE, UNIFORM, Error, Noisy, each, finite
 from accuracy.budget.setting import Setting
 from accuracy.floats import Format, ulp
+from accuracy.floats.numerics import FAST_TENSOR_CORES
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -25,6 +26,9 @@ _CHECKPOINTS, _CHECKPOINTS_OF_A_SUM = 4, 32
 #: Tensor cores truncate their float32 accumulator. This is the deviation that is granted for each
 #: term, in units of ε times the partial sum; ten of them cover a truncation at every addition.
 TRUNCATION = 1 / 24
+_FLOAT8_BITS, _AT_ONCE, _PROMOTED = 13, 32, 128
+#: A product of float8 numbers has few bits, so many lose nothing. Fitted to the `hopper` backend.
+_INEXACT = 0.5
 
 
 def _scale(x: Tensor, dim: int) -> Tensor:
@@ -85,8 +89,8 @@ def drift_of_shares(x: Tensor, fmt: Format) -> Error:
 
 def summed(x: Noisy, setting: Setting, *, running: bool = False) -> Noisy:
     """Sums or running sums along the last dimension."""
-    add, fmt = _running if running else _total, setting.working
-    result, wide = each(add, x), fmt.bits == 64
+    add, fmt = _running if running else _total, setting.accumulator
+    result, wide = each(add, x), setting.working.bits == 64
     terms = x.value if result.value.sum().isfinite() else finite(x.value)
     partial = terms.cumsum(-1) if running else _partial_sums(terms)
     count = add(terms.sign().abs_())
@@ -134,10 +138,10 @@ def averaged(x: Noisy, setting: Setting) -> Noisy:
     )
 
 
-def product(a: Noisy, b: Noisy, fmt: Format, terms: Format | None = None) -> Noisy:
-    """A matrix product in `fmt`, of terms that may have been rounded to a narrower format."""
+def product(a: Noisy, b: Noisy, setting: Setting) -> Noisy:
+    fmt, terms = setting.accumulator, setting.terms
     left, right = (x if x.sum().isfinite() else finite(x) for x in (a.value, b.value))
-    count, wide = left.shape[-1], fmt.bits == 64
+    count, wide = left.shape[-1], setting.working.bits == 64
     total, typical = _with_partial_sums(left, right)
     value = total if left is a.value and right is b.value else a.value @ b.value
     twin = value if a.twin is a.value and b.twin is b.value else a.twin @ b.twin
@@ -147,7 +151,10 @@ def product(a: Noisy, b: Noisy, fmt: Format, terms: Format | None = None) -> Noi
     error = Error(torch.hypot(partial * math.sqrt(count), size).mul_(fmt.epsilon * UNIFORM))
     if terms:
         error += Error(size * (terms.epsilon * UNIFORM))
-    if not wide and all(x.grid and x.grid.bits <= 16 for x in (a, b)):  # it covers any drift too
+    if setting.has_tensor_cores and setting.coded:
+        error += _of_float8_units(left, right, total, size, setting)
+    narrow = all(x.grid and x.grid.precision <= 11 for x in (a, b))
+    if setting.has_tensor_cores and narrow and fmt.bits == 32:  # it covers any drift too
         error += Error.systematic((partial * (count * fmt.epsilon * TRUNCATION)).copysign_(total))
     else:
         factors = drift.Factor.of(left, fmt), drift.Factor.of(right.mT, fmt)
@@ -161,6 +168,23 @@ def product(a: Noisy, b: Noisy, fmt: Format, terms: Format | None = None) -> Noi
         independent = left_squares @ _Squares(spread.deviation, -2, wide)
         error += _gathered(independent, spread, lambda part: left @ part)
     return Noisy(value, twin, error, terms=count)
+
+
+def _of_float8_units(
+    left: Tensor, right: Tensor, total: Tensor, size: Tensor, setting: Setting
+) -> Error:
+    """Tensor cores cut each float8 product, and the running total, to a few bits below the larger.
+
+    A cut moves a term toward zero by half a gap on average. So it is noise where the terms have
+    both signs, and a lean as far as one sign prevails.
+    """
+    count, fast = left.shape[-1], setting.numerics.accumulator == FAST_TENSOR_CORES
+    share = 1.0 if fast else min(_PROMOTED / count, 1.0)  # of the terms, in one running total
+    partial = torch.hypot(total * (share / math.sqrt(3)), size * math.sqrt(share / 2))
+    gap = partial.mul_(2.0**-_FLOAT8_BITS * _INEXACT)
+    votes = (left.sign() @ right.sign()).abs_().add_(count / _AT_ONCE)
+    lean = votes.mul_(gap).div_(2 * drift.KNOWN).copysign_(total)
+    return Error(gap * math.sqrt(count / 3)) + Error.systematic(-lean)
 
 
 class _Squares:

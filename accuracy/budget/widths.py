@@ -35,16 +35,22 @@ class _Origin:
     untouched: bool = False
     #: The format that it would have without upcasts to float64; None for a lone number.
     held: Format | None = None
+    #: It is float8 data, at most scaled.
+    coded: bool = False
 
 
 class Widths:
-    """`whole` is the program that `program` is a part of, whose outputs say what is asked."""
+    """`whole` is the program that `program` is a part of, whose outputs say what is asked.
 
-    def __init__(self, program: Program, whole: Program) -> None:
+    Any value may be held in the format `declared`, if there is one.
+    """
+
+    def __init__(self, program: Program, whole: Program, declared: Format | None = None) -> None:
+        self.declared = declared
         self.returned, self.upcasts = _returned(whole), upcasts(whole)
         self.pulls = _pulls(whole)
         self.origins = {
-            ref: _Origin(fmt, fmt.bits == 64 and ref in program.inputs, True, fmt)
+            ref: _Origin(fmt, fmt.bits == 64 and ref in program.inputs, True, fmt, fmt.bits == 8)
             for ref in program.leaves
             if (fmt := GRIDS.get(ref.dtype.to_real()))
             and (ref.whole_shape or ref in program.inputs)
@@ -55,14 +61,22 @@ class Widths:
             narrowest = min(formats, key=lambda fmt: (fmt.bits != 16, fmt.precision), default=None)
             copies = step.moves or step.name == "aten._to_copy"
             wide, untouched = any(x.wide for x in read), copies and all(x.untouched for x in read)
-            self.origins.update(
-                (ref, _Origin(narrowest, wide, untouched, _held(step, ref, read)))
-                for ref in step.outputs
-                if not ref.is_discrete
-            )
+            scales = copies or step.name in ("aten.mul", "aten.div")
+            for ref in step.outputs:
+                if not ref.is_discrete:
+                    coded = ref.dtype.itemsize == 1 or (scales and any(x.coded for x in read))
+                    held = _held(step, ref, read)
+                    self.origins[ref] = _Origin(narrowest, wide, untouched, held, coded)
 
     def of(self, ref: Ref) -> Format:
         """The format in which a sound kernel holds this value."""
+        return self._or_declared(self._asked(ref))
+
+    def _or_declared(self, fmt: Format) -> Format:
+        declared = self.declared
+        return declared if declared and declared.precision < fmt.precision else fmt
+
+    def _asked(self, ref: Ref) -> Format:
         fmt, origin = format_or_exact(ref.dtype), self.origins.get(ref, _Origin())
         narrow = self.upcasts or (origin.narrowest is not None and origin.narrowest.bits < 64)
         if fmt.bits < 64 or origin.wide or self.returned == 64 or not narrow:
@@ -89,8 +103,12 @@ class Widths:
         return (
             half
             if (rule and (rule.streams or rule.resumes)) or (untouched and self.returned == 16)
-            else _SINGLE
+            else self._or_declared(_SINGLE)
         )
+
+    def multiplies_codes(self, step: Step) -> bool:
+        """Whether a product has two factors that float8 tensor cores could take."""
+        return sum(self.origins.get(ref, _Origin()).coded for ref in step.operands) >= 2
 
     def of_terms(self, step: Step) -> Format | None:
         """The gradient of a softmax takes the mean of a product under its weights. A fused

@@ -79,9 +79,9 @@ def from_an_estimate(case: Case) -> str | None:
     )
 
 
-def _functions_of(trace: Trace, casts: str) -> set[str]:
+def _functions_of(trace: Trace) -> set[str]:
     census = Census()
-    census.run(trace.program, trace.place, casts, {}, free=False)
+    census.run(trace.program, trace.place, {}, free=False)
     return census.functions
 
 
@@ -94,7 +94,7 @@ def by_its_steps(case: Case) -> str | None:
         return None
     if trace.formula_is_right or len(trace.steps) > 2000 or case.census.quantizes:
         return None
-    used, largest = _functions_of(trace, case.subject.casts), float(relative.max())
+    used, largest = _functions_of(trace), float(relative.max())
     # A series is close where it converges, whatever it does further out.
     series = needed and not used and share(relative < 0.01) >= 0.5
     if largest > _LARGEST and not series:

@@ -30,10 +30,10 @@ def _times(factor: float) -> str:
 def in_the_formula(case: Case) -> str | None:
     """For a result within its budget: the step of `fn` that makes the budget so wide."""
     whole = case.whole
-    if case.subject is None or case.format is None or case.subject.budget.quantization:
+    if case.subject is None or case.format is None or case.subject.budget.is_calibrated:
         return None
     # Autocast's errors are those of its half format, whatever it returns.
-    working = format_of(case.subject.budget.working_dtype or case.format.dtype)
+    working = case.subject.budget.narrow or case.format
     ulps = whole.error.abs() / whole.gap * min(1.0, case.format.epsilon / working.epsilon)
     large = whole.bad & (ulps > (4 if min(working.bits, case.format.bits) <= 16 else 16))
     # Any sum has a few results near zero, whose error in ULP says nothing of its formula.

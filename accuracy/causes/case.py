@@ -169,7 +169,7 @@ class Case:
             for ref in program.inputs:
                 changed[ref] = changed.get(ref, program.leaves[ref]).cpu().flatten()[self.picked]
         emulator.device = self._device
-        output = emulator.run(program, self.place, self.subject.casts, changed, free)
+        output = emulator.run(program, self.place, changed, free)
         if output is None:
             return None
         if free:

@@ -154,7 +154,7 @@ class Emulator(Arithmetic[Tensor]):
         return a @ b
 
     def run(
-        self, program: Program, place: int, casts: str, leaves: Mapping[Ref, Tensor], free: bool
+        self, program: Program, place: int, leaves: Mapping[Ref, Tensor], free: bool
     ) -> Tensor | None:
         """Output `place`, from other `leaves`; None if it has no value.
 
@@ -171,7 +171,7 @@ class Emulator(Arithmetic[Tensor]):
 
         changed = replace(program, leaves=program.leaves | dict(leaves))
         inputs = [changed.leaves[ref] for ref in program.inputs] if free else None
-        math, targets = Math(self, casts), [program.outputs[place]]
+        math, targets = Math(self), [program.outputs[place]]
         with torch.no_grad():
             (outcome,) = evaluate(changed, math, inputs, targets=targets, around=around)
         if outcome.void:

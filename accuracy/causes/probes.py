@@ -43,7 +43,6 @@ class Subject:
 
     program: Program
     budget: Budget
-    casts: str = "ignore"
     arguments: Arguments | None = None
     rerun: Rerun | None = None
     eager: Rerun | None = None

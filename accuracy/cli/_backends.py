@@ -1,15 +1,37 @@
-"""The `--backend` option of `compare` and `sweep`."""
+"""The options `--backend` and `--numerics`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
+
+import typer
 
 from accuracy.backends.registry import is_advertised
 from accuracy.cli._output import split_commas
 from accuracy.cli._session import continue_in_child, current
 from accuracy.errors import AccuracyError
+
+Declared = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--numerics",
+        help="What the backends are allowed: tf32, fast-math, fp8-fast-accum, or fields such as "
+        "operands=bfloat16. With LABEL: in front, one backend alone. May be repeated.",
+    ),
+]
+
+
+def declared_numerics(options: Sequence[str] | None) -> str | dict[str, str] | None:
+    """As `compare` takes them. A label may hold a colon itself, as "eager:cuda" does."""
+    by_label: dict[str, str] = {}
+    for option in options or ():
+        label, _, text = option.rpartition(":")
+        by_label[label] = ",".join(filter(None, [by_label.get(label), text]))
+    if "" in by_label and len(by_label) > 1:
+        raise AccuracyError("give --numerics for all backends or by label, but not both ways")
+    return by_label.get("", by_label or None)
 
 
 def chosen_backends(function: str, options: Sequence[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from accuracy.backends.registry import DEFAULT_BACKENDS
-from accuracy.cli._backends import chosen_backends
+from accuracy.cli._backends import Declared, chosen_backends, declared_numerics
 from accuracy.cli._output import Check, Json, enforce, gate_fields, print_json, print_text
 from accuracy.cli._session import current
 from accuracy.errors import AccuracyError
@@ -63,7 +63,8 @@ def command(
         typer.Option("--kwarg", "-k", help="A keyword argument, such as dim=-1. May be repeated."),
     ] = None,
     oracle: Annotated[str, typer.Option(help="auto, mpmath or float64.")] = "auto",
-    casts: Annotated[str, typer.Option(help="ignore, or keep for fake quantization.")] = "ignore",
+    casts: Annotated[str, typer.Option(help="auto, ignore or keep.")] = "auto",
+    numerics: Declared = None,
     out: Annotated[Path | None, typer.Option(help="Save the result here, for diff.")] = None,
     json: Json = False,
     check: Check = False,
@@ -102,7 +103,7 @@ def command(
         finished = read_tensors(outputs)
         chosen["outputs"] = outputs_like(record(fn, inputs, kwargs).result, finished, dtype)
     result = compare(
-        fn, *inputs, backends=chosen or DEFAULT_BACKENDS, kwargs=kwargs, oracle=oracle, casts=casts
+        fn, *inputs, backends=chosen or DEFAULT_BACKENDS, kwargs=kwargs, oracle=oracle, casts=casts, numerics=declared_numerics(numerics)
     )
     described = [
         {"name": name, "dtype": dtype_name(x.dtype), "shape": tuple(x.shape)}

@@ -34,7 +34,7 @@ def command(
     samples: Annotated[int | None, typer.Option(help="Default: every input, up to 2^32.")] = None,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     oracle: Annotated[str, typer.Option(help="auto, mpmath or float64.")] = "auto",
-    casts: Annotated[str, typer.Option(help="ignore or keep.")] = "ignore",
+    casts: Annotated[str, typer.Option(help="auto, ignore or keep.")] = "auto",
     seed: Annotated[int, typer.Option(help="Seeds the samples.")] = 0,
     workers: Annotated[int | None, typer.Option(help="Share the work among processes.")] = None,
     scheduler: Annotated[

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
+from accuracy.floats.numerics import Numerics
 from accuracy.internals import (
     OpOverload,
     TreeSpec,
@@ -107,6 +108,15 @@ def operator_name(op: Any) -> str:
     return str(op.overloadpacket) if isinstance(op, OpOverload) else op.__name__
 
 
+@dataclass(frozen=True)
+class Declaration:
+    """What one of PyTorch's switches or arguments allows a step on one type of device."""
+
+    device: str
+    numerics: Numerics
+    source: str
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """One call without side effects: an ATen operator, or a torch function recorded whole."""
@@ -127,6 +137,9 @@ class Step:
     grad_mode: bool = False
     #: If it is a part of a larger step, where its first output begins in that step's.
     origin: tuple[int, ...] = ()
+    #: "keep" if its cast is part of the mathematics. Otherwise what applies within its definition.
+    casts: str = "auto"
+    declarations: tuple[Declaration, ...] = ()
 
     @property
     def name(self) -> str:
@@ -197,8 +210,8 @@ class Looks:
     program: Program
     #: Records `fn` again, telling Python other values at some of those places.
     record_again: Callable[[Mapping[int, Tensor]], Program]
-    #: What checking them found, for each meaning of casts. The parts of a program share it.
-    findings: dict[str, Any] = field(default_factory=dict)
+    #: What checking them found, once that is done. The parts of a program share it.
+    findings: list[Any] = field(default_factory=list)
 
     def values(self) -> Program:
         """A program whose outputs are the tensors that Python saw."""

@@ -53,7 +53,7 @@ class Hearing:
     ) -> None:
         self.budget, self.ref, self.atol, self.max_ulp = budget, ref, atol, max_ulp
         self.actual, self.eager = actual.detach().to_dense(), eager
-        self.mismatch = mismatch(actual, ref, budget.working_dtype)
+        self.mismatch = mismatch(actual, ref, budget.narrow)
         self.sample = Sample(ref.shape)
         #: For each tile, the figures of the output, and of what is left of it to judge.
         self._summaries: list[tuple[Summary, Summary]] = []

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils._pytree import tree_leaves
 
 from accuracy.errors import AccuracyError
+from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.gate import OK, Gated, Outcome, objections_to
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.deferred import Deferred
@@ -79,6 +80,10 @@ class Measurement:
     causes: Deferred[tuple[Cause, ...]] = Deferred(tuple)  # noqa: RUF009
     versus_eager: Deferred[str | None] = Deferred(lambda: None)  # noqa: RUF009
     rules: Deferred[dict[str, bool]] = Deferred(dict)  # noqa: RUF009
+    #: What it was judged under.
+    numerics: Numerics = STANDARD
+    #: If it is not ok, the least numerics under which it would be, if a usual one does that.
+    needs: Deferred[Numerics | None] = Deferred(lambda: None)  # noqa: RUF009
     #: What `output` was measured against, in the same structure.
     precise: Any = None
     #: For one output, a mask of the elements that fail one by one, if any do. It is not stored.
@@ -125,6 +130,7 @@ class Measurement:
             "unconstrained": self.unconstrained,
             "versus_eager": self.versus_eager,
             **{f"rule_{name}": passed for name, passed in self.rules.items()},
+            "needs": self.needs.text() if self.needs else None,
             "reason": self.reason,
             "evidence": first.evidence if first else None,
         }
@@ -145,7 +151,12 @@ class Measurement:
         if self.unconstrained:
             share = f"{100 * self.unconstrained:.3g}%"
             notes.append(f"{share} of the elements are unconstrained: the budget exceeds them")
-        return [*notes, *map(str, self.causes)]
+        return [*notes, *map(str, self.causes), *filter(None, [self.remedy])]
+
+    @property
+    def remedy(self) -> str:
+        """What `needs` means, in words."""
+        return f"it is sound with {self.needs.spelling()}" if self.needs else ""
 
     def __repr__(self) -> str:
         return _as_text([self], "")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from accuracy.floats import FORMATS, dtype_name
+from accuracy.floats import FORMATS, Format, dtype_name
 from accuracy.oracle.program import Ref
 
 BY_SEVERITY = ("accurate", "within_budget", "undecided", "inaccurate", "wrong")
@@ -43,14 +43,15 @@ def overall(verdicts: Sequence[Verdict]) -> Verdict:
     return replace(worst, unconstrained=free / max(count, 1), count=count)
 
 
-def mismatch(actual: Tensor, ref: Ref, working_dtype: torch.dtype | None) -> Verdict | None:
-    """The verdict on an output of another shape or dtype."""
+def mismatch(actual: Tensor, ref: Ref, narrow: Format | None) -> Verdict | None:
+    """The verdict on an output of another shape or dtype. It may be wider, or `narrow`."""
     if actual.shape != ref.shape:
         reason = f"its shape is {tuple(actual.shape)} where fn's is {tuple(ref.shape)}"
         return Verdict("wrong", reason, "shape")
     own, wanted = actual.dtype, ref.dtype
     alike = {own, wanted} <= FLOATS and own.is_complex == wanted.is_complex
-    if own == wanted or (alike and (own == working_dtype or own.itemsize > wanted.itemsize)):
+    declared = narrow is not None and narrow.name == dtype_name(own)
+    if own == wanted or (alike and (declared or own.itemsize > wanted.itemsize)):
         return None
     reason = f"its dtype is {dtype_name(own)} where fn's is {dtype_name(wanted)}"
     if alike:

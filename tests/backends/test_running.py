@@ -194,7 +194,7 @@ def test_int8_is_judged_by_its_own_grids():
 
 def test_a_grid_spreads_256_codes_over_the_range_of_its_tensor():
     x = torch.linspace(-1, 3, 32).view(4, 8)
-    quantization = run("xnnpack-int8", nn.Linear(8, 2), x).quantization
+    quantization = run("xnnpack-int8", nn.Linear(8, 2), x).numerics.intermediates
     assert quantization.grid_of(x).scale.item() == pytest.approx(4 / 255)
     assert quantization.grid_of(x + 1) is None
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 from accuracy import compare
 from accuracy.analysis.compare import measure
-from accuracy.backends.quantization import Grid, Quantization
+from accuracy.floats.calibrated import Grid, Quantization
+from accuracy.floats.numerics import Numerics
 from accuracy.backends.running import Run
 from accuracy.oracle.recording.recorder import record
 from benchmarks.specimens.parts import ALL, BF16, F16, F32, F64, HALVES, truncating
@@ -231,7 +232,7 @@ def test_int8_is_held_to_its_own_grids():
     def verdict(codes, quantization):
         first, second, last = grids(codes)
         output = last.round(F.linear(first.round(x), second.round(weight))).float()
-        runs = {"eager": Run("ran", output, quantization=quantization)}
+        runs = {"eager": Run("ran", output, numerics=Numerics(intermediates=quantization))}
         return measure(program, runs)["eager"].verdict
 
     program, int8 = record(F.linear, [x, weight], None), Quantization(tuple(grids(127)))

@@ -15,6 +15,7 @@ from accuracy.analysis.explain.result import Advice, Explanation, StepError
 from accuracy.analysis.explain.shares import bisect, linear_shares
 from accuracy.analysis.explain.subject import Subject
 from accuracy.backends.registry import is_built_in
+from accuracy.backends.devices import device_of
 from accuracy.backends.running import Backend, Run, resolve, run_backend
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
@@ -33,7 +34,8 @@ def explain(
     backend: Any = "eager",
     kwargs: Mapping[str, Any] | None = None,
     oracle: Oracle = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
+    numerics: Any = None,
 ) -> Explanation:
     """The error that each step of `fn` inherits and adds on a backend, and the step to blame.
 
@@ -51,10 +53,11 @@ def explain(
         raise AccuracyError(
             'explain needs the value of every step, which a formula cannot give; use oracle="auto"'
         )
-    chosen = _one_backend(backend)
-    program = record(fn, inputs, kwargs)
+    chosen = _one_backend(backend, numerics)
+    program = record(fn, inputs, kwargs, casts)
     if chosen.name == "eager" and chosen.device is None:
-        run = Run("ran", program.result)
+        device = device_of((inputs, kwargs), fn).type
+        run = Run("ran", program.result, numerics=chosen.numerics, device=device)
     else:
         run = run_backend(chosen, fn, inputs, kwargs, program)
     if run.status != "ran":
@@ -64,15 +67,15 @@ def explain(
     shapes = [tuple(x.shape) for x in tensors_of(run.output)]
     if shapes != (expected := [tuple(ref.shape) for ref in program.outputs]):
         return Explanation(chosen.label, f"it returns the shapes {shapes}, and fn {expected}")
-    subject = Subject(program, chosen, run, oracle, casts)
+    subject = Subject(program, chosen, run, oracle)
     return _report(subject, _investigate(subject))
 
 
-def _one_backend(given: Any) -> Backend:
+def _one_backend(given: Any, numerics: Any) -> Backend:
     several = isinstance(given, Mapping | list | tuple) and len(given) != 1
     if several or not (isinstance(given, str | Mapping | list | tuple) or callable(given)):
         raise AccuracyError("explain looks inside one backend; give its name or a callable")
-    backend = list(resolve(given).values())[-1]
+    backend = list(resolve(given, numerics).values())[-1]
     if not backend.can_rerun:
         raise AccuracyError("a finished output has no steps; give a backend's name or a callable")
     return backend

@@ -52,10 +52,11 @@ def _fault(subject: Subject, ledger: Ledger, step: Step, usual: torch.dtype) -> 
         return ""
     refs = [ref for ref in refs if not ref.is_discrete]
     part = parts.cut(subject.program, refs, ledger.seen)
-    budget = Budget(part, subject.casts, quantization=subject.run.quantization)
+    run = subject.run
+    budget = Budget(part, run.numerics, run.device, spelt_out=run.own_program is not None)
     for place, ref in enumerate(refs):
         deviation = budget.deviation(place)
-        if deviation is None or subject.run.quantization:
+        if deviation is None or budget.is_calibrated:
             continue
         error = gap(ledger.seen[ref], ledger.local[ref]).difference
         allowed = norm(deviation.cpu().masked_fill(deviation.cpu().isnan(), 0))

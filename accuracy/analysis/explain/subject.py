@@ -35,7 +35,6 @@ class Subject:
     backend: Backend
     run: Run
     oracle: Oracle
-    casts: str
 
     @property
     def is_eager(self) -> bool:
@@ -71,10 +70,10 @@ class Subject:
         measured = [given.get(ref, self.eager[ref]) for ref in targets]
         part = replace(parts.cut(self.program, targets, given), result=tuple(measured))
         with limits(effort=current_limits().effort * _FIRST_EFFORT):
-            found = settle(part, self.oracle, self.casts, measured=[measured])
+            found = settle(part, self.oracle, measured=[measured])
         lasting = set(part.undefined.values())
         if any(not is_known(x.known) and x.reason not in lasting for x in found):
-            found = settle(part, self.oracle, self.casts, measured=[measured])
+            found = settle(part, self.oracle, measured=[measured])
         return dict(zip(targets, found, strict=True))
 
     def gaps(self, values: dict[Ref, Any]) -> list[Gap]:

@@ -220,21 +220,20 @@ def run_definition(
         return x.tensor if isinstance(x, Discrete) else math.approximate(x)
 
     try:
-        program = record_definition(
-            definition, *substitute((args, kwargs), Value | Discrete, example), trusted=trusted
-        )
+        examples = substitute((args, kwargs), Value | Discrete, example)
+        program = record_definition(definition, *examples, step.casts, trusted=trusted)
     except AccuracyError as error:
         raise_if_out_of_memory(error, f"the definition of {step.name}")
         raise NoValue(
             f"no rule gives the meaning of {step.name}, and its definition {error}"
         ) from None
     given = {ref: Outcome(x) for ref, x in zip(program.inputs, operands, strict=True)}
-    caveats, casts = math.caveats, math.casts
-    math.depth, math.casts = math.depth + 1, casts if trusted else "ignore"
+    caveats = math.caveats
+    math.depth += 1
     try:
         outcomes = evaluate(program, math, given=given)
     finally:
-        math.step, math.caveats, math.depth, math.casts = step, caveats, math.depth - 1, casts
+        math.step, math.caveats, math.depth = step, caveats, math.depth - 1
     for outcome in outcomes:
         ambiguous = "tied" in outcome.caveats and isinstance(outcome.value, Value)
         caveats.update(outcome.caveats, ["ambiguous"] if ambiguous else [])

@@ -26,6 +26,7 @@ from accuracy.oracle.program import (
     tensors_of,
 )
 from accuracy.oracle.recording.calls import Calls
+from accuracy.oracle.recording.casts import check_casts, with_casts
 from accuracy.oracle.recording.checking import as_run, same_values, unreproduced, without_value
 from accuracy.oracle.recording.definitions import Definitions
 from accuracy.oracle.recording.isolation import copy_inputs, isolated, uncompiled
@@ -54,6 +55,7 @@ def record(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
+    casts: str = "auto",
     *,
     quick: bool = False,
     writes: bool = True,
@@ -69,11 +71,12 @@ def record(
         raise AccuracyError(
             f"kwargs must be a dict of fn's keyword arguments, not {type(kwargs).__name__}"
         )
-    session = _Session(fn, (tuple(inputs), dict(kwargs or {})), writes, quick)
+    check_casts(casts)
+    session = _Session(fn, (tuple(inputs), dict(kwargs or {})), casts, writes, quick)
     try:
         program, trace = session.run()
     except _NeedsEager:
-        return record(fn, inputs, kwargs, writes=writes)
+        return record(fn, inputs, kwargs, casts, writes=writes)
     if not program.outputs:
         kind = type(program.result).__name__
         raise AccuracyError(
@@ -86,7 +89,7 @@ def record(
 
 
 def record_definition(
-    definition: Callable[..., Any], args: Any, kwargs: Any, *, trusted: bool
+    definition: Callable[..., Any], args: Any, kwargs: Any, casts: str = "auto", *, trusted: bool
 ) -> Program:
     """Record a function that states an operator's meaning, on tensors of its own."""
     # Each operand needs a storage to itself, or two equal examples would pass for one operand.
@@ -96,7 +99,7 @@ def record_definition(
     with torch.inference_mode(False), ExitStack() as cleanup:
         try:
             trace = _new_trace(cleanup, args, kwargs, derived=not trusted)
-            return _trace(trace, definition, args, kwargs)
+            return _trace(trace, definition, args, kwargs, casts if trusted else "ignore")
         except _Raised as raised:
             raise_if_out_of_memory(raised.error, "an operator's definition")
             raise AccuracyError(f"raised {describe(raised.error)}") from raised.error
@@ -117,6 +120,7 @@ class _Session:
 
     fn: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    casts: str
     writes: bool
     quick: bool
     definitions: Definitions = field(default_factory=Definitions)
@@ -129,7 +133,7 @@ class _Session:
                 trace = _new_trace(cleanup, args, kwargs)
                 trace.quick, trace.answers = self.quick, answers or {}
                 trace.definitions = self.definitions
-                return _trace(trace, self.fn, args, kwargs, self), trace
+                return _trace(trace, self.fn, args, kwargs, self.casts, self), trace
         except _Raised as raised:
             raise_if_out_of_memory(raised.error, "fn")
             raise AccuracyError(f"fn raised {describe(raised.error)}") from raised.error
@@ -210,7 +214,7 @@ def _new_trace(cleanup: ExitStack, args: Any, kwargs: Any, *, derived: bool = Fa
 
 
 def _trace(
-    trace: Trace, fn: Callable[..., Any], args: Any, kwargs: Any, session: _Session | None = None
+    trace: Trace, fn: Callable[..., Any], args: Any, kwargs: Any, casts: str, session: _Session | None = None
 ) -> Program:
     """`session` is None for a definition, which is no call of the user's."""
     tensors = tensors_of((args, kwargs))
@@ -255,6 +259,7 @@ def _trace(
     ]
     _doubt_strangers(trace, inputs, outputs)
     result = internals.tree_unflatten(leaves, spec)
+    trace.steps[:] = with_casts(trace.steps, casts)
     whole = Program(
         trace.steps,
         inputs,

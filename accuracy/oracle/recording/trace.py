@@ -18,6 +18,7 @@ from accuracy.oracle.recording.isolation import keep_gradient, keep_memory
 from accuracy.oracle.recording.memory import Memory, storage_key
 from accuracy.oracle.recording.provenance import Provenance
 from accuracy.oracle.recording.strangers import Strangers
+from accuracy.oracle.recording.switches import declarations
 from accuracy.oracle.rules import find_rule
 
 RANDOM = "is random"
@@ -116,6 +117,8 @@ class Trace:
         tagged = torch.Tag.pointwise in getattr(op, "tags", ())
         pointwise, moves = (found.pointwise, found.moves) if found else (tagged, False)
         source, module = self.provenance.locate()
+        family = found and found.switched_by or ("matmul" if found and found.product else "")
+        declared = declarations(family, outputs[0].dtype, op, args, kwargs) if family else ()
         self.steps.append(
             Step(
                 op,
@@ -129,6 +132,7 @@ class Trace:
                 moves,
                 self.calling or "",
                 torch.is_grad_enabled(),
+                declarations=declared,
             )
         )
 

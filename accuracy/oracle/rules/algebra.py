@@ -53,8 +53,8 @@ class Math:
     #: The step being evaluated, for its dtypes and shapes.
     step: Step
 
-    def __init__(self, arithmetic: Arithmetic[Any], casts: str = "ignore") -> None:
-        self.arithmetic, self.casts = arithmetic, casts
+    def __init__(self, arithmetic: Arithmetic[Any]) -> None:
+        self.arithmetic = arithmetic
         #: What the current step must admit to: "estimated"; "tied" if it broke a tie between
         #: indices; "ambiguous" if its values too could have been others.
         self.caveats: set[str] = set()

@@ -36,7 +36,7 @@ def cast(math: Math, x: Value, dtype: torch.dtype | None) -> Value:
     if not (dtype.is_floating_point or dtype.is_complex):
         return math.lift(math.integer(x, dtype))
     x = x if dtype.is_complex else x.real
-    if math.casts != "keep" or _holds(dtype, math.step.operands[0].dtype):
+    if math.step.casts != "keep" or _holds(dtype, math.step.operands[0].dtype):
         return x
     rounding = rounding_to(format_of(dtype))
     if isinstance(x, Complex):

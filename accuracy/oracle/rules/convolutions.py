@@ -117,7 +117,7 @@ def _patches_held(step: Step, shapes: Mapping[Ref, torch.Size]) -> int:
     return coarse[0] * coarse[2:].numel() * each_window
 
 
-_product = functools.partial(rule, product=True, holds=_patches_held)
+_product = functools.partial(rule, product=True, switched_by="conv", holds=_patches_held)
 
 
 @_product(aten.convolution, aten._convolution, axes=_by_lines)

@@ -42,7 +42,7 @@ def _unrolled(
     return moments
 
 
-@rule(aten.mkldnn_rnn_layer)
+@rule(aten.mkldnn_rnn_layer, switched_by="rnn")
 def lstm_layer(math: Math, x: Value, *arguments: Any) -> list[Any]:
     moments = _unrolled(math, x, arguments[:6], reverse=arguments[6], has_biases=arguments[11])
     outputs = [moment.after.hidden for moment in sorted(moments, key=lambda moment: moment.time)]
@@ -50,7 +50,7 @@ def lstm_layer(math: Math, x: Value, *arguments: Any) -> list[Any]:
     return [math.stack(outputs), *moments[-1].after, 0]
 
 
-@rule(aten.mkldnn_rnn_layer_backward, resumes=True)
+@rule(aten.mkldnn_rnn_layer_backward, resumes=True, switched_by="rnn")
 def lstm_layer_backward(math: Math, x: Value, *arguments: Any) -> list[Any]:
     input_weight, state_weight = arguments[:2]
     moments = _unrolled(math, x, arguments[:6], reverse=arguments[12], has_biases=arguments[16])

@@ -67,6 +67,8 @@ class Rule:
     limits: Mapping[float, float] = field(default_factory=dict)
     #: It is a product of matrices at heart, as convolution and attention are.
     product: bool = False
+    #: The family of PyTorch's precision switches that governs it, where that is not "matmul".
+    switched_by: str = ""
     #: It adds or subtracts two terms, so a chain of such steps may go in any order.
     adds: bool = False
     #: A sound kernel rounds nothing but its result, however much the formula cancels.

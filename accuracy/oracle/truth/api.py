@@ -9,6 +9,7 @@ from torch import Tensor
 
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program
+from accuracy.oracle.recording.casts import check_casts
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.tiles.tiling import Tiling
@@ -28,13 +29,14 @@ def precise(
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     oracle: Oracle = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
 ) -> Any:
     """The value of `fn(*inputs, **kwargs)` in real arithmetic: a `Precise` for each tensor.
 
     `oracle` is "auto" (proved bounds wherever they can be had), "mpmath", "float64" (an unchecked
-    rerun) or an elementwise function of mpmath numbers. Casts between float types inside `fn`
-    change nothing, unless `casts="keep"`.
+    rerun) or an elementwise function of mpmath numbers. A cast between float types inside `fn` is
+    part of the mathematics if it is to eight bits or fewer, or if `fn` computes its rounding
+    error. `casts="keep"` makes that so of every cast, and `casts="ignore"` of none.
 
     >>> import torch
     >>> p = precise(torch.special.ndtr, torch.tensor(-30.0, dtype=torch.float64))
@@ -42,24 +44,22 @@ def precise(
     (4.906713927148187e-198, 'bounded')
     """
     check_options(oracle, casts)
-    program = record(fn, inputs, kwargs, quick=True, writes=False)
-    return program.restructure(settle(program, oracle, casts))
+    program = record(fn, inputs, kwargs, casts, quick=True, writes=False)
+    return program.restructure(settle(program, oracle))
 
 
-def check_options(oracle: Oracle, casts: str) -> None:
+def check_options(oracle: Oracle, casts: str = "auto") -> None:
     if not callable(oracle) and oracle not in ("auto", "mpmath", "float64"):
         raise AccuracyError(
             f'oracle must be "auto", "mpmath", "float64" or a function of mpmath numbers, '
             f"not {oracle!r}"
         )
-    if casts not in ("ignore", "keep"):
-        raise AccuracyError(f'casts must be "ignore" or "keep", not {casts!r}')
+    check_casts(casts)
 
 
 def settle(
     program: Program,
     oracle: Oracle = "auto",
-    casts: str = "ignore",
     *,
     measured: Sequence[Sequence[Tensor]] = (),
     inputs: Sequence[Tensor] | None = None,
@@ -71,17 +71,17 @@ def settle(
     do. `inputs` replace the recorded ones, in any common shape if the program is elementwise.
     `escalate` sends every element that is not exact through Arb.
     """
-    check_options(oracle, casts)
+    check_options(oracle)
     if oracle == "float64":
         return by_rerun(program, inputs)
     if callable(oracle):
         with plain_settings():
             return by_formula(program, oracle, inputs)
     if inputs is None:
-        return truth_of(program, oracle, casts, measured, escalate=escalate).whole()
+        return truth_of(program, oracle, measured, escalate=escalate).whole()
     with plain_settings():
         solver = Solver(
-            with_true_branches(program, casts, settle), casts, oracle == "mpmath", inputs
+            with_true_branches(program, settle), oracle == "mpmath", inputs
         )
         return by_rules(solver, measured, escalate=escalate)
 
@@ -89,14 +89,13 @@ def settle(
 def truth_of(
     program: Program,
     oracle: Oracle,
-    casts: str,
     measured: Sequence[Sequence[Tensor]],
     *,
     escalate: bool = False,
 ) -> Truth:
     """`settle`, for those who take the results tile by tile."""
     if oracle == "float64" or callable(oracle):
-        return Truth(Tiling(program), casts, given=settle(program, oracle, casts))
+        return Truth(Tiling(program), given=settle(program, oracle))
     with plain_settings():
-        tiling = Tiling(with_true_branches(program, casts, settle))
-    return Truth(tiling, casts, measured, use_mpmath=oracle == "mpmath", escalate=escalate)
+        tiling = Tiling(with_true_branches(program, settle))
+    return Truth(tiling, measured, use_mpmath=oracle == "mpmath", escalate=escalate)

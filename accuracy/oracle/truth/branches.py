@@ -28,20 +28,20 @@ _MOST_UNDECIDED = 8
 _REMEDY = "state the choice with tensors, as torch.where and torch.gather do"
 
 
-def with_true_branches(program: Program, casts: str, settle: Settle) -> Program:
+def with_true_branches(program: Program, settle: Settle) -> Program:
     """The program, with each output unknown that Python would compute otherwise from true values.
 
-    `settle(program, casts=casts)` gives the true value of each output of a program.
+    `settle` gives the true value of each output of a program.
     """
     looks, program = program.looks, replace(program, looks=None)
     if looks is None or program.undefined.keys() >= set(program.outputs):
         return program
-    if casts not in looks.findings:
-        truths = settle(looks.values(), casts=casts)
+    if not looks.findings:
+        truths = settle(looks.values())
         found = dict(zip(looks.seen, truths, strict=True))
         estimated = any(true.status == "estimated" for true in truths)
-        looks.findings[casts] = *_unaffected(looks, found), estimated
-    kept, reason, estimated = looks.findings[casts]
+        looks.findings.extend((*_unaffected(looks, found), estimated))
+    kept, reason, estimated = looks.findings
     if reason:
         lost = (ref not in kept and ref not in program.undefined for ref in program.outputs)
         program = without_value(program, [k for k, x in enumerate(lost) if x], reason)

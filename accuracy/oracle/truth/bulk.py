@@ -45,7 +45,7 @@ def settle_in_bulk(solver: Solver, drafts: Sequence[Draft]) -> Tensor | None:
     if not (x.is_floating_point() and x.itemsize <= 4 and part.format and part.format.bits <= 32):
         return None
     low, high, regular = _runs(x.device)
-    if not (found := ball_of(solver.program, Runs(_RUNS, x.device), [low], [high], solver.casts)):
+    if not (found := ball_of(solver.program, Runs(_RUNS, x.device), [low], [high])):
         return None
     ball, recipes = found
     # The second limit keeps the sign of a result that underflows out of doubt.

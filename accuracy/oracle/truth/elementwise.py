@@ -158,10 +158,10 @@ def follow(
 
 
 def ball_of(
-    program: Program, runs: Runs, lows: Sequence[Tensor], highs: Sequence[Tensor], casts: str
+    program: Program, runs: Runs, lows: Sequence[Tensor], highs: Sequence[Tensor]
 ) -> tuple[Ball, Sequence[Recipe]] | None:
     """The ball of a program's one real output over runs, and the recipes that end in its own."""
-    rules = Math(runs, casts)
+    rules = Math(runs)
     given = {
         ref: Outcome(Real(rules, runs.input(k, lows[k], highs[k], format_of(ref.dtype).precision)))
         for k, ref in enumerate(program.inputs)
@@ -174,7 +174,7 @@ def ball_of(
 
 
 def bound_runs(
-    program: Program, lows: Sequence[Tensor], highs: Sequence[Tensor], casts: str = "ignore"
+    program: Program, lows: Sequence[Tensor], highs: Sequence[Tensor]
 ) -> RunBalls | None:
     """Balls for the one real output of an elementwise program, or None if it has no such bounds.
 
@@ -183,7 +183,7 @@ def bound_runs(
     """
     with plain_settings():
         runs = _SkippingRuns(len(lows[0]), lows[0].device)
-        if not (found := ball_of(program, runs, lows, highs, casts)):
+        if not (found := ball_of(program, runs, lows, highs)):
             return None
         ball, recipes = found
         low, high = ball.range.low, ball.range.high

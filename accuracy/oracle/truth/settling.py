@@ -226,7 +226,7 @@ def _estimate(solver: Solver, drafts: list[Draft], limits: Limits, *, deep: bool
     """The last pass. An estimate is kept if its radius is small beside eager's mean error."""
     eager, estimates = tensors_of(solver.program.result), Estimates(solver.device)
     if decided := _early_decisions(solver) if deep else {}:
-        outcomes = evaluate(solver.program, Math(estimates, solver.casts), given=decided)
+        outcomes = evaluate(solver.program, Math(estimates), given=decided)
     else:
         outcomes = solver.evaluate(estimates)
     for draft, outcome, result in zip(drafts, outcomes, eager, strict=True):

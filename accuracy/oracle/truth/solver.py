@@ -58,7 +58,6 @@ def flat(x: Any, shape: Sequence[int], places: Tensor | None = None) -> Any:
 @dataclass(frozen=True, eq=False)
 class Solver:
     program: Program
-    casts: str
     use_mpmath: bool
     #: In place of the recorded inputs. An elementwise program always has them, flat.
     inputs: Sequence[Tensor] | None = None
@@ -84,7 +83,7 @@ class Solver:
         inputs = self.inputs
         if inputs is not None and places is not None:
             inputs = [x[places] for x in inputs]
-        return evaluate(self.program, Math(arithmetic, self.casts), inputs)
+        return evaluate(self.program, Math(arithmetic), inputs)
 
     def rounds(self, places: Tensor, limits: Limits, output: int) -> Iterator[Round]:
         """Graphs that between them can refine the sorted `places`, and share the effort.

@@ -38,7 +38,6 @@ class Truth:
     def __init__(
         self,
         tiling: Tiling,
-        casts: str,
         measured: Sequence[Sequence[Tensor]] = (),
         *,
         use_mpmath: bool = False,
@@ -47,7 +46,7 @@ class Truth:
     ) -> None:
         program = tiling.program
         self.tiling, self.measured, self.escalate = tiling, measured, escalate
-        self.solver = Solver(program, casts, use_mpmath, device=tiling.device)
+        self.solver = Solver(program, use_mpmath, device=tiling.device)
         self.deep = not (use_mpmath or escalate) and is_too_deep(program, tiling.limits)
         rules = (find_rule(step.op) for step in program.steps)
         #: A lone product's cheapest bound nearly always resolves the errors that are measured.
@@ -95,7 +94,7 @@ class Truth:
     def _run(self, program: Program, arithmetic: Arithmetic[Any]) -> list[Outcome]:
         """One `Math` serves all tiles, since the kept values belong to it."""
         if type(arithmetic) not in self._kept:
-            math = Math(arithmetic, self.solver.casts)
+            math = Math(arithmetic)
             kept = self.tiling.evaluate_kept(lambda part, given: evaluate(part, math, given=given))
             self._kept[type(arithmetic)] = math, kept
         math, kept = self._kept[type(arithmetic)]

@@ -40,7 +40,7 @@ _ORIGINS = {
 
 
 def replay(
-    failure: Failure, backends: Any = None, *, oracle: Any = "auto", casts: str = "ignore"
+    failure: Failure, backends: Any = None, *, oracle: Any = "auto", casts: str = "auto", numerics: Any = None
 ) -> Replay:
     """Rebuild the inputs of a failed OpInfo test, CUDA's and ROCm's too, and compare on them.
 
@@ -59,13 +59,13 @@ def replay(
     """
     _check_failure(failure)
     backends = _default_backends(failure) if backends is None else backends
-    _check_options(backends, oracle, casts)
+    _check_options(resolve(backends, numerics), oracle, casts)
     rebuilder = Rebuilder(failure)
     try:
         chosen, agreements, tries = _search(failure, rebuilder)
         options = {"kwargs": chosen.kwargs, "backends": backends, "oracle": oracle, "casts": casts}
         with warnings.catch_warnings(action="ignore"):  # OpInfo calls deprecated operators.
-            comparison = compare(rebuilder.fn, *chosen.inputs, **options)
+            comparison = compare(rebuilder.fn, *chosen.inputs, numerics=numerics, **options)
     except AccuracyError:
         raise
     except Exception as error:
@@ -97,7 +97,8 @@ def replay_all(
     backends: Any = None,
     *,
     oracle: Any = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
+    numerics: Any = None,
 ) -> Replays:
     """Replay each failure that can be replayed, and keep the reason for each that cannot.
 
@@ -114,7 +115,7 @@ def replay_all(
     replays, skipped = [], []
     for failure in progress(failures, total=len(failures), description="replay", unit="failure"):
         try:
-            replays.append(replay(failure, backends, oracle=oracle, casts=casts))
+            replays.append(replay(failure, backends, oracle=oracle, casts=casts, numerics=numerics))
         except AccuracyError as error:
             skipped.append((failure, str(error)))
     return Replays(tuple(replays), tuple(skipped))

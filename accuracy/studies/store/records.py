@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
+from accuracy.floats.calibrated import Quantization
 from accuracy.floats.formats import dtype_name, parse_dtype
+from accuracy.floats.numerics import Numerics
 from accuracy.metrics.summary import Summary
 from accuracy.oracle.truth.result import Precise
 from accuracy.studies.stress.result import Stress, StressRow
@@ -26,6 +28,7 @@ _CLASSES: dict[str, Any] = {
     "cause": Cause,
     "comparison": Comparison,
     "measurement": Measurement,
+    "numerics": Numerics,
     "precise": Precise,
     "stress": Stress,
     "stress_row": StressRow,
@@ -67,6 +70,8 @@ class Encoder:
             return {"complex": self.encode([value.real, value.imag])}
         if isinstance(value, torch.dtype):
             return {"dtype": dtype_name(value)}
+        if isinstance(value, Quantization):
+            return value.name
         if isinstance(value, Tensor):
             if id(value) not in self._seen:
                 self._seen[id(value)] = value, self._tensor(value)

@@ -19,6 +19,7 @@ from accuracy.backends.snapshot import Snapshot
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.inputs.layouts import can_lay_out, embedded
+from accuracy.floats.calibrated import Quantization
 from accuracy.oracle.program import Program, Ref, substitute, tensors_of
 from accuracy.oracle.recording.isolation import isolated
 from accuracy.oracle.recording.recorder import record
@@ -42,7 +43,8 @@ def stress(
     cases: str | Iterable[str] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     oracle: Any = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
+    numerics: Any = None,
 ) -> Stress:
     """Measure each backend on variants of the inputs, with one row per case and backend.
 
@@ -55,13 +57,13 @@ def stress(
     [('mine', 'all nan'), ('mine', 'one nan'), ('mine', 'last nan')]
     """
     check_options(oracle, casts)
-    resolved = resolve(backends)
+    resolved = resolve(backends, numerics)
     given = (inputs, dict(kwargs or {}))
-    program = record(fn, *given)
+    program = record(fn, *given, casts)
     if not tensors_of(given):
         raise AccuracyError("stress varies the input tensors, and got none; pass them after fn")
     selected = _select(list(cases_of(given)), cases)
-    bench = _Bench(fn, resolved, given, program, {"oracle": oracle, "casts": casts})
+    bench = _Bench(fn, resolved, given, program, oracle, casts)
     bar = progress(selected, total=len(selected), description="stress", unit="case")
     rows = tuple(row for case in bar for row in bench.rows(case))
     if not rows:
@@ -108,10 +110,11 @@ class _Bench:
         backends: dict[str, Backend],
         given: Arguments,
         program: Program,
-        options: dict[str, Any],
+        oracle: Any,
+        casts: str,
     ) -> None:
-        self.fn, self.backends, self.given, self.options = fn, backends, given, options
-        self.program = program
+        self.fn, self.backends, self.given = fn, backends, given
+        self.program, self.oracle, self.casts = program, oracle, casts
         self.trace = _trace(program)
         tensors = tensors_of(given)
         floats = (t for t in tensors if t.is_floating_point() or t.is_complex())
@@ -124,7 +127,7 @@ class _Bench:
         refusal = None
         for arguments in case.choices():
             try:
-                program = record(self.fn, *arguments)
+                program = record(self.fn, *arguments, self.casts)
             except AccuracyError as error:
                 refusal = refusal or f"eager does not accept this case: {error}"
                 continue
@@ -157,7 +160,7 @@ class _Bench:
             ready.run(*case.prepared_on)
             return ready
         # A trace follows one Python branch, and int8 is calibrated for one range of values.
-        reusable = _trace(program) == self.trace and not usual.prepared.quantization
+        reusable = _trace(program) == self.trace and not isinstance(usual.prepared.numerics.intermediates, Quantization)
         same = arguments is self.given or (reusable and _layout(arguments) == _layout(self.given))
         return usual if same and case.group != "layouts" else self._prepare(backend, arguments)
 
@@ -169,9 +172,9 @@ class _Bench:
         runs = {label: ready.run(*arguments) for label, ready in readies.items()}
 
         def judge(run: Run) -> Measurement:
-            return measure(program, {"eager": runs["eager"], "": run}, **self.options)[""]
+            return measure(program, {"eager": runs["eager"], "": run}, oracle=self.oracle)[""]
 
-        for label, found in measure(program, runs, arguments=arguments, **self.options).items():
+        for label, found in measure(program, runs, arguments=arguments, oracle=self.oracle).items():
             ready, run, cause = readies[label], runs[label], None
             if case.name == "run twice" and run.status == "ran":
                 found, cause = self._repeated(ready, run, found, program, judge)

@@ -56,7 +56,8 @@ def require_same_selection(
             kept |= {"cases": bool(kept["cases"]), "limits": None}
         return kept
 
-    old, new = earlier.selection, earlier.selection | dict(selection)
+    old = {"numerics": {}} | earlier.selection
+    new = old | dict(selection)
     require_same(path, "selection", compared(old), compared(new))
 
 

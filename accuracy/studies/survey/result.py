@@ -159,6 +159,8 @@ class Survey(Exportable, Gated):
         case = self.case(row)
         oracle = worker.oracle if worker else self.selection["oracle"]
         options = {"kwargs": case.kwargs, "oracle": oracle, "casts": self.selection["casts"]}
+        if not worker and (declared := self.selection.get("numerics", {}).get(label)):
+            options["numerics"] = declared
         return replace(compare(case.fn, *case.inputs, backends=backends, **options), name=case.name)
 
     def _row(self, row: Any) -> dict[str, Any]:

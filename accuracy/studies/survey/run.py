@@ -64,7 +64,8 @@ def survey(
     memory_limit: int | str | None = None,
     seed: int = DEFAULT_SEED,
     oracle: Any = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
+    numerics: Any = None,
 ) -> Survey:
     """Measure backends on OpInfo's samples and on your own cases, a row for each of both.
 
@@ -86,7 +87,7 @@ def survey(
     own = own_cases(cases)
     patterns = _patterns(ops if ops is not None or cases is None else (), own)
     _check_numbers(seed, max_samples)
-    worker = Worker(_backends(backends), _device(device), seed, max_samples, oracle, casts)
+    worker = Worker(resolve(_backends(backends), numerics), _device(device), seed, max_samples, oracle, casts)
     selection: dict[str, Any] = {
         "dtypes": _dtypes(dtypes),
         "backends": [[label, _identity(b)] for label, b in worker.backends.items()],
@@ -97,6 +98,7 @@ def survey(
         "cases": [[*p.key[:2], fingerprint((c.fn, c.inputs, c.kwargs))] for p, c in own.items()],
         "oracle": oracle if isinstance(oracle, str) else fingerprint(oracle),
         "casts": casts,
+        "numerics": {label: b.numerics.text() for label, b in worker.backends.items() if b.numerics.changes()},
         "limits": {name: str(getattr(current_limits(), name)) for name in _SELECTING_LIMITS},
     }
     warm = partial(preload, patterns != [], any(b.name == "refs" for b in worker.backends.values()))

@@ -49,7 +49,7 @@ def sweep(
     *,
     kwargs: Mapping[str, Any] | None = None,
     oracle: Oracle = "auto",
-    casts: str = "ignore",
+    casts: str = "auto",
     arity: int | None = None,
     seed: int = 0,
     search: bool = True,

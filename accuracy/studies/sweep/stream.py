@@ -14,10 +14,15 @@ from torch import Tensor
 
 from accuracy.backends.running import Backend, Ready, Run, prepare_backend
 from accuracy.floats import Format, format_of, to_ordinal
+from accuracy.floats import dtype_name
 from accuracy.metrics import tally
+from accuracy.floats import dtype_name
 from accuracy.metrics.doubts import Radii
+from accuracy.floats import dtype_name
 from accuracy.metrics.measures import certain_wrong_zeros
+from accuracy.floats import dtype_name
 from accuracy.metrics.pairs import Pairs, is_integer, pair, pick, scoring_dtype
+from accuracy.floats import dtype_name
 from accuracy.metrics.passes import run_length, tally_runs
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import isolated
@@ -153,7 +158,7 @@ class Sweeper:
             outputs = tensors_of(run.output)
             if run.status != "ran":
                 ledger.status, ledger.reason = run.status, run.reason
-            elif fault := self._misfit(outputs, run.working_dtype):
+            elif fault := self._misfit(outputs, run.numerics.intermediates):
                 ledger.status, ledger.reason = "error", fault
             else:
                 ledger.dtype = scoring_dtype(outputs[0].dtype, self.truth.dtype)
@@ -167,13 +172,13 @@ class Sweeper:
                 return Run("ran", self.job.fn(*inputs, **self.job.kwargs or {}))
         return self._ready[label].run(inputs, self.job.kwargs)
 
-    def _misfit(self, outputs: list[Tensor], working: torch.dtype | None) -> str:
+    def _misfit(self, outputs: list[Tensor], narrow: Any) -> str:
         shapes = [tuple(x.shape) for x in outputs]
         if shapes != [(self.length,)]:
             return f"it returned tensors of shapes {shapes} for {self.length} inputs"
         own, wanted = outputs[0].dtype, self.truth.dtype
         alike = own.is_complex == wanted.is_complex and is_integer(own) == is_integer(wanted)
-        if alike and not is_integer(own) and own not in (wanted, working):
+        if alike and not is_integer(own) and own != wanted and dtype_name(own) != narrow:
             alike = own.itemsize > wanted.itemsize
         return "" if alike else f"it returned {own} where fn returns {wanted}"
 

@@ -59,7 +59,7 @@ class Truth:
         casts: str,
     ) -> Truth:
         """Record `fn` on some spread-out inputs, and refuse it unless it is elementwise."""
-        program = record(fn, probe, kwargs, writes=False)
+        program = record(fn, probe, kwargs, casts, writes=False)
         if len(program.outputs) != 1:
             raise AccuracyError(
                 f"fn returns {len(program.outputs)} tensors, and a sweep measures one; "
@@ -84,7 +84,7 @@ class Truth:
         narrow = self.dtype.is_floating_point and self.dtype != torch.float64
         if not (narrow and self.reusable and self.oracle == "auto"):
             return None
-        return bound_runs(self.program, lows, highs, self.casts)
+        return bound_runs(self.program, lows, highs)
 
     def at(
         self, inputs: Sequence[Tensor], results: Sequence[Tensor] = (), *, escalate: bool = False
@@ -92,11 +92,11 @@ class Truth:
         """The true values, settled well enough to score `results`."""
         options: dict[str, Any] = {"measured": [[x] for x in results], "escalate": escalate}
         if not self.reusable:
-            program = record(self.fn, inputs, self.kwargs, writes=False)
-            return settle(program, self.oracle, self.casts, **options)[0]
+            program = record(self.fn, inputs, self.kwargs, self.casts, writes=False)
+            return settle(program, self.oracle, **options)[0]
         if self.oracle != "float64" and len(inputs[0]) < _LEAST_FOR_GPU:
             inputs = [x.cpu() for x in inputs]
-        return settle(self.program, self.oracle, self.casts, inputs=inputs, **options)[0]
+        return settle(self.program, self.oracle, inputs=inputs, **options)[0]
 
     def decided(
         self, inputs: Sequence[Tensor], results: Sequence[Tensor], *, thorough: bool

@@ -33,6 +33,10 @@ class Quantization:
     """
 
     grids: tuple[Grid, ...]
+    name = "int8"
+
+    def __repr__(self) -> str:
+        return repr(self.name)
 
     def grid_of(self, value: Tensor) -> Grid | None:
         """The coarsest grid that this tensor, or a rearrangement of it, is rounded to."""

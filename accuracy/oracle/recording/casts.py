@@ -1,0 +1,75 @@
+"""Which of a program's casts between float types are part of its mathematics."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from accuracy.errors import AccuracyError
+from accuracy.oracle.program import Ref, Step
+
+CASTS = ("auto", "ignore", "keep")
+#: Given a value and its rounded copy, these compute the rounding error.
+_CONTRASTS = frozenset(
+    f"aten.{name}"
+    for name in "sub rsub div eq ne lt le gt ge isclose dist mse_loss l1_loss".split()
+)
+_UNDONE_BY = {"aten.mul": "aten.div", "aten.div": "aten.mul"}
+
+
+def check_casts(casts: str) -> None:
+    if casts not in CASTS:
+        raise AccuracyError(f'casts must be "auto", "ignore" or "keep", not {casts!r}')
+
+
+def with_casts(steps: Sequence[Step], casts: str) -> list[Step]:
+    """The steps, each with its `casts`.
+
+    "auto" keeps a cast to eight bits or fewer, since nobody writes one by accident, and one whose
+    rounding error is what the program computes, as in `x - x.bfloat16().float()`.
+    """
+    if casts != "auto":
+        return [replace(step, casts=casts) for step in steps]
+    makers = {ref: step for step in steps for ref in step.outputs}
+    kept = {step for step in steps if _is_cast(step) and step.outputs[0].dtype.itemsize == 1}
+    for step in steps:
+        if _contrasts(step):
+            (a, first), (b, second) = (_source(ref, makers) for ref in step.operands)
+            if a == b:
+                kept |= {*first, *second}
+    return [replace(step, casts="keep") if step in kept else step for step in steps]
+
+
+def _is_cast(step: Step) -> bool:
+    return step.name == "aten._to_copy" and not step.outputs[0].is_discrete
+
+
+def _contrasts(step: Step) -> bool:
+    subtracts = step.name == "aten.add" and step.kwargs.get("alpha") == -1
+    return len(step.operands) == 2 and (subtracts or step.name in _CONTRASTS)
+
+
+def _source(ref: Ref, makers: Mapping[Ref, Step]) -> tuple[Any, list[Step]]:
+    """What a value is but for casts, views and scalings that undo each other; and those casts."""
+    casts: list[Step] = []
+    scalings: list[tuple[str, Any]] = []
+    while (step := makers.get(ref)) and step.operands and not ref.is_discrete:
+        if step.name in _UNDONE_BY and isinstance(step.args[0], Ref):
+            factor = step.args[1]
+            factor = _source(factor, makers)[0] if isinstance(factor, Ref) else factor
+            if scalings[-1:] == [(_UNDONE_BY[step.name], factor)]:
+                scalings.pop()
+            else:
+                scalings.append((step.name, factor))
+        elif _is_cast(step):
+            casts.append(step)
+        elif not _only_reshapes(step):
+            break
+        ref = step.operands[0]
+    return (ref, tuple(scalings)), casts
+
+
+def _only_reshapes(step: Step) -> bool:
+    copies = step.moves and step.pointwise and len(step.operands) == 1
+    return copies or step.name in ("aten.reshape", "aten.squeeze", "aten.unsqueeze")
