@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from accuracy.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from accuracy import floats as floats
     from accuracy import metrics as metrics
     from accuracy.analysis.assertion import assert_accurate as assert_accurate
     from accuracy.analysis.compare import compare as compare
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from accuracy.display.plots import plot as plot
     from accuracy.errors import AccuracyError as AccuracyError
     from accuracy.errors import UnknownValueError as UnknownValueError
+    from accuracy.floats.numerics import Numerics as Numerics
     from accuracy.logs import Failure as Failure
     from accuracy.logs import parse_log as parse_log
     from accuracy.logs import read_log as read_log
@@ -49,6 +51,7 @@ _HOMES = {
     "Comparison": "verdict.results",
     "Failure": "logs",
     "Measurement": "verdict.results",
+    "Numerics": "floats.numerics",
     "Precise": "oracle.truth.result",
     "Case": "studies.survey.cases",
     "Survey": "studies.survey.result",
@@ -79,7 +82,7 @@ _HOMES = {
     "tolerance": "analysis.tolerance",
 }
 
-__all__ = ["metrics", *_HOMES]
+__all__ = ["floats", "metrics", *_HOMES]
 
 
 def _load(module: str) -> Any:
@@ -92,8 +95,8 @@ def _load(module: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "metrics":
-        return _load("accuracy.metrics")
+    if name in ("floats", "metrics"):
+        return _load(f"accuracy.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'accuracy' has no attribute {name!r}")
     return getattr(_load(f"accuracy.{_HOMES[name]}"), name)

@@ -55,7 +55,15 @@ def assert_accurate(
             raise AccuracyError(f"{name} must be a number of at least 0, not {limit!r}")
     chosen = one_backend(backend)
     trial = run_trial(
-        fn, inputs, kwargs, {chosen.label: chosen}, oracle, casts, numerics, atol=atol, max_ulp=max_ulp
+        fn,
+        inputs,
+        kwargs,
+        {chosen.label: chosen},
+        oracle,
+        casts,
+        numerics,
+        atol=atol,
+        max_ulp=max_ulp,
     )
     if trial.passes(chosen.label):
         return

@@ -41,7 +41,8 @@ def _usual(program: Program, outputs: Sequence[Tensor]) -> Iterator[Numerics]:
     single = [step for step in products if widths.storage(step).bits == 32]
     coded = any(map(widths.multiplies_codes, products))
     shortcuts = [
-        *[Numerics(accumulator=TENSOR_CORES)] * (coded or len(single) < len(products) or wide)
+        *[Numerics(accumulator=TENSOR_CORES)]
+        * (coded or len(single) < len(products) or wide)
         * bool(products),
         Numerics(subnormals="flush"),
         Numerics(functions="fast"),

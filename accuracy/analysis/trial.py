@@ -72,9 +72,7 @@ class Trial:
                     self.mismatches[label] = str(mismatch)
         shapes = [ref.shape for ref in program.outputs]
         measured = [xs for xs in self.outputs.values() if [x.shape for x in xs] == shapes]
-        self.truth = truth_of(
-            program, oracle, [[x.to_dense() for x in xs] for xs in measured]
-        )
+        self.truth = truth_of(program, oracle, [[x.to_dense() for x in xs] for xs in measured])
         self._budgets: dict[tuple[Any, ...], Budget] = {}
 
     def budget(self, label: str, numerics: Numerics | None = None) -> Budget:
@@ -118,6 +116,10 @@ class Trial:
         """Those of PyTorch's switches that bear on this backend."""
         found = (x for step in self.program.steps for x in step.declarations)
         return [x for x in dict.fromkeys(found) if x.device == self.runs[label].device]
+
+    def _numerics(self, label: str) -> Numerics:
+        declared = (x.numerics for x in self._declarations(label))
+        return reduce(or_, declared, self.runs[label].numerics)
 
     @gradual_underflow()
     def judge(self, labels: Iterable[str]) -> None:
@@ -247,7 +249,7 @@ class Trial:
             causes=partial(_all_causes, parts),
             versus_eager=partial(self._versus_eager, label, places),
             rules=partial(self._rules, label, places),
-            numerics=reduce(or_, (x.numerics for x in declared), run.numerics),
+            numerics=self._numerics(label),
             needs=partial(self._needs, label),
             precise=precise,
             failing=parts[0].failing if len(parts) == 1 else None,
@@ -268,6 +270,7 @@ class Trial:
             causes=partial(causes_of, subject, self.truth, place, output, verdict, worst),
             versus_eager=partial(self._versus_eager, label, [place]),
             rules=partial(self._rules, label, [place]),
+            numerics=self._numerics(label),
             precise=self._precise[place],
             failing=verdict.beyond,
         )

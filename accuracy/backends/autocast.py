@@ -13,7 +13,6 @@ from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.floats import parse_dtype
 from accuracy.floats.numerics import Numerics
 from accuracy.oracle.recording.isolation import copy_inputs, isolated, uncompiled
-from accuracy.floats.numerics import Numerics
 from accuracy.oracle.recording.recorder import record
 
 
@@ -49,4 +48,6 @@ def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...], dtype: str) -> Prep
 
     if dtypes(call) == dtypes(fn):
         raise Skipped(f"autocast changes the dtype of none of these operators on {device}")
-    return Prepared(call, Numerics(intermediates=working), record=lambda *inputs: record(call, inputs))
+    return Prepared(
+        call, Numerics(intermediates=working), record=lambda *inputs: record(call, inputs)
+    )

@@ -18,9 +18,9 @@ from torch.utils import _pytree as pytree
 from accuracy import internals
 from accuracy.backends import devices
 from accuracy.backends.prepared import Failed, Prepared, Skipped, root_cause
-from accuracy.floats.numerics import STANDARD, Numerics, numerics_of
 from accuracy.backends.registry import Recipe, is_built_in, recipe_of
 from accuracy.errors import AccuracyError, describe
+from accuracy.floats.numerics import STANDARD, Numerics, numerics_of
 from accuracy.oracle.program import Program, tensors_of
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.isolation import copy_inputs, isolated

@@ -11,9 +11,9 @@ from accuracy.backends.executorch import INSTALL, deploy, prepare_with
 from accuracy.backends.export import capture
 from accuracy.backends.flat import Tensors
 from accuracy.backends.prepared import Prepared, Skipped, require
+from accuracy.backends.xnnpack import delegate, operators_of
 from accuracy.floats.calibrated import Grid, Quantization
 from accuracy.floats.numerics import Numerics
-from accuracy.backends.xnnpack import delegate, operators_of
 from accuracy.oracle.recording.isolation import copy_inputs
 
 

@@ -31,7 +31,9 @@ def _of_logarithm(near_one: float, elsewhere: int) -> Callable[..., Tensor]:
 
 def _of_sine(within_pi: float) -> Callable[..., Tensor]:
     """No bound is documented beyond ±π, where the error grows like the argument."""
-    return lambda y, x: 2.0**within_pi * (x.abs() / math.pi).clamp(min=1) * (1 + (x.abs() > math.pi))
+    return lambda y, x: (
+        2.0**within_pi * (x.abs() / math.pi).clamp(min=1) * (1 + (x.abs() > math.pi))
+    )
 
 
 def _of_power(y: Tensor, base: Tensor, exponent: Tensor) -> Tensor:

@@ -103,7 +103,13 @@ def command(
         finished = read_tensors(outputs)
         chosen["outputs"] = outputs_like(record(fn, inputs, kwargs).result, finished, dtype)
     result = compare(
-        fn, *inputs, backends=chosen or DEFAULT_BACKENDS, kwargs=kwargs, oracle=oracle, casts=casts, numerics=declared_numerics(numerics)
+        fn,
+        *inputs,
+        backends=chosen or DEFAULT_BACKENDS,
+        kwargs=kwargs,
+        oracle=oracle,
+        casts=casts,
+        numerics=declared_numerics(numerics),
     )
     described = [
         {"name": name, "dtype": dtype_name(x.dtype), "shape": tuple(x.shape)}

@@ -33,7 +33,7 @@ class Quantization:
     """
 
     grids: tuple[Grid, ...]
-    name = "int8"
+    name = "int8_tensor"
 
     def __repr__(self) -> str:
         return repr(self.name)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from accuracy.errors import AccuracyError
-from accuracy.floats import Format, format_of
 from accuracy.floats.calibrated import Quantization
+from accuracy.floats.formats import Format
+from accuracy.floats.names import format_of
 
 #: Hopper's tensor cores as cuBLAS uses them by default, and with `use_fast_accum=True`.
 TENSOR_CORES, FAST_TENSOR_CORES = "hopper", "hopper-fast"
@@ -38,7 +39,9 @@ class Numerics:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if (given := getattr(self, name)) not in choices:
-                raise AccuracyError(f"{name} must be {' or '.join(map(repr, choices))}, not {given!r}")
+                raise AccuracyError(
+                    f"{name} must be {' or '.join(map(repr, choices))}, not {given!r}"
+                )
         for name in ("operands", "intermediates"):
             if not isinstance(given := getattr(self, name), Quantization | None):
                 object.__setattr__(self, name, _canonical(name, given))

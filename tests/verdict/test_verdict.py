@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from accuracy import compare
 from accuracy.analysis.compare import measure
+from accuracy.backends.running import Run
 from accuracy.floats.calibrated import Grid, Quantization
 from accuracy.floats.numerics import Numerics
-from accuracy.backends.running import Run
 from accuracy.oracle.recording.recorder import record
 from benchmarks.specimens.parts import ALL, BF16, F16, F32, F64, HALVES, truncating
 

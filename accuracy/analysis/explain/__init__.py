@@ -14,8 +14,8 @@ from accuracy.analysis.explain.ledger import Ledger, ledger_of
 from accuracy.analysis.explain.result import Advice, Explanation, StepError
 from accuracy.analysis.explain.shares import bisect, linear_shares
 from accuracy.analysis.explain.subject import Subject
-from accuracy.backends.registry import is_built_in
 from accuracy.backends.devices import device_of
+from accuracy.backends.registry import is_built_in
 from accuracy.backends.running import Backend, Run, resolve, run_backend
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name

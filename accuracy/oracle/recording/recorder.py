@@ -214,7 +214,12 @@ def _new_trace(cleanup: ExitStack, args: Any, kwargs: Any, *, derived: bool = Fa
 
 
 def _trace(
-    trace: Trace, fn: Callable[..., Any], args: Any, kwargs: Any, casts: str, session: _Session | None = None
+    trace: Trace,
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    casts: str,
+    session: _Session | None = None,
 ) -> Program:
     """`session` is None for a definition, which is no call of the user's."""
     tensors = tensors_of((args, kwargs))

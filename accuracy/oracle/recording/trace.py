@@ -117,7 +117,7 @@ class Trace:
         tagged = torch.Tag.pointwise in getattr(op, "tags", ())
         pointwise, moves = (found.pointwise, found.moves) if found else (tagged, False)
         source, module = self.provenance.locate()
-        family = found and found.switched_by or ("matmul" if found and found.product else "")
+        family = (found and found.switched_by) or ("matmul" if found and found.product else "")
         declared = declarations(family, outputs[0].dtype, op, args, kwargs) if family else ()
         self.steps.append(
             Step(

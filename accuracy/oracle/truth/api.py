@@ -80,9 +80,7 @@ def settle(
     if inputs is None:
         return truth_of(program, oracle, measured, escalate=escalate).whole()
     with plain_settings():
-        solver = Solver(
-            with_true_branches(program, settle), oracle == "mpmath", inputs
-        )
+        solver = Solver(with_true_branches(program, settle), oracle == "mpmath", inputs)
         return by_rules(solver, measured, escalate=escalate)
 
 

@@ -40,7 +40,12 @@ _ORIGINS = {
 
 
 def replay(
-    failure: Failure, backends: Any = None, *, oracle: Any = "auto", casts: str = "auto", numerics: Any = None
+    failure: Failure,
+    backends: Any = None,
+    *,
+    oracle: Any = "auto",
+    casts: str = "auto",
+    numerics: Any = None,
 ) -> Replay:
     """Rebuild the inputs of a failed OpInfo test, CUDA's and ROCm's too, and compare on them.
 

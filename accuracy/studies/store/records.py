@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
+from accuracy.floats import BlockFormat, Format, dtype_name, parse_dtype
 from accuracy.floats.calibrated import Quantization
-from accuracy.floats.formats import dtype_name, parse_dtype
 from accuracy.floats.numerics import Numerics
 from accuracy.metrics.summary import Summary
 from accuracy.oracle.truth.result import Precise
@@ -25,8 +25,10 @@ from accuracy.verdict.results import Cause, Comparison, Measurement
 # The names are part of the format, and so are the names of each class's fields.
 _CLASSES: dict[str, Any] = {
     "binade": Binade,
+    "block_format": BlockFormat,
     "cause": Cause,
     "comparison": Comparison,
+    "format": Format,
     "measurement": Measurement,
     "numerics": Numerics,
     "precise": Precise,

@@ -18,8 +18,8 @@ from accuracy.backends.running import Backend, Ready, Run, prepare_backend, reso
 from accuracy.backends.snapshot import Snapshot
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
-from accuracy.inputs.layouts import can_lay_out, embedded
 from accuracy.floats.calibrated import Quantization
+from accuracy.inputs.layouts import can_lay_out, embedded
 from accuracy.oracle.program import Program, Ref, substitute, tensors_of
 from accuracy.oracle.recording.isolation import isolated
 from accuracy.oracle.recording.recorder import record
@@ -160,7 +160,9 @@ class _Bench:
             ready.run(*case.prepared_on)
             return ready
         # A trace follows one Python branch, and int8 is calibrated for one range of values.
-        reusable = _trace(program) == self.trace and not isinstance(usual.prepared.numerics.intermediates, Quantization)
+        reusable = _trace(program) == self.trace and not isinstance(
+            usual.prepared.numerics.intermediates, Quantization
+        )
         same = arguments is self.given or (reusable and _layout(arguments) == _layout(self.given))
         return usual if same and case.group != "layouts" else self._prepare(backend, arguments)
 

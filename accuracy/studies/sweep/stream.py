@@ -13,16 +13,11 @@ import torch
 from torch import Tensor
 
 from accuracy.backends.running import Backend, Ready, Run, prepare_backend
-from accuracy.floats import Format, format_of, to_ordinal
-from accuracy.floats import dtype_name
+from accuracy.floats import Format, dtype_name, format_of, to_ordinal
 from accuracy.metrics import tally
-from accuracy.floats import dtype_name
 from accuracy.metrics.doubts import Radii
-from accuracy.floats import dtype_name
 from accuracy.metrics.measures import certain_wrong_zeros
-from accuracy.floats import dtype_name
 from accuracy.metrics.pairs import Pairs, is_integer, pair, pick, scoring_dtype
-from accuracy.floats import dtype_name
 from accuracy.metrics.passes import run_length, tally_runs
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import isolated
