@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from accuracy.budget.amplifier import UNSTABLE, Amplifier, Search, roundings_lost, typical
 from accuracy.budget.arithmetic import BudgetMath, components
+from accuracy.budget.candidates import Candidate, Owners, Ways, followed
 from accuracy.budget.elementwise import ELEMENTARY
-from accuracy.budget.noisy import REACH, Error, Noisy, rounding, stored
+from accuracy.budget.noisy import REACH, Error, Noisy, real_parts, rounding, stored
 from accuracy.budget.setting import Setting
 from accuracy.budget.steps import Steps, Watcher
 from accuracy.budget.widths import Widths
@@ -22,7 +23,8 @@ from accuracy.floats.calibrated import Quantization
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
 from accuracy.oracle.limits import using
-from accuracy.oracle.program import Program, Ref, needed_steps
+from accuracy.oracle.program import Program, Ref, Step, needed_steps
+from accuracy.oracle.rules import is_decision
 from accuracy.oracle.rules.axes import whole
 from accuracy.oracle.rules.values import Choice, Discrete, Value
 from accuracy.oracle.settings import plain_settings
@@ -114,7 +116,7 @@ class Budget:
         if tile.box is None:
             return self
         part = copy.copy(self)
-        for cached in ("_outcomes", "_allowances", "_kept"):
+        for cached in ("_outcomes", "_allowances", "_kept", "_candidates"):
             vars(part).pop(cached, None)
         part.program, part._parent = self.tiling.program_of(tile), self
         if self.is_calibrated:
@@ -123,6 +125,44 @@ class Budget:
 
     def allowance(self, place: int) -> Allowance:
         return self._allowances[place]
+
+    def following(self, place: int, actual: Tensor, true: Tensor) -> tuple[Tensor, Allowance]:
+        """The true values and their allowance if doubtful decisions went as they did in `actual`."""
+        ref, whole = self.program.outputs[place], self._parent or self.tiling.is_whole
+        if self.is_calibrated or not (whole and any(map(is_decision, self.program.steps))):
+            return true, self.allowance(place)
+        allowances, candidates, decisions = self._candidates
+        owners = {step: found[ref] for step, found in decisions.items() if found and ref in found}
+        if not owners or ref.dtype.is_complex:
+            return true, self.allowance(place) if owners else allowances[place]
+        ways, unit = candidates[place], 0.0 if ref.is_discrete else format_of(ref.dtype).epsilon / 4
+        value, deviation = followed(ways, owners, real_parts(actual, self.device), unit)
+        doubtful = functools.reduce(torch.logical_or, (x.value != ways[0].value for x in ways))
+        doubtful, value = (x[..., 0].to(true.device) for x in (doubtful & value.isfinite(), value))
+        return value.to(true.dtype).where(doubtful, true), replace(
+            allowances[place], deviation=deviation
+        )
+
+    @functools.cached_property
+    def _candidates(
+        self,
+    ) -> tuple[list[Allowance], list[list[Candidate]], dict[Step, Owners | None]]:
+        """Each output's allowance with no flip, its candidates, and the decisions in their order."""
+        unflipped: list[Allowance] = []
+
+        def evaluated(ways: Ways) -> Iterator[Candidate]:
+            outcomes, steps = self._evaluate(self.program, self._given, ways=ways)
+            for outcome, ref in zip(outcomes, self.program.outputs, strict=True):
+                allowance, x = _allowance(outcome, ref, steps.shadows.get(ref)), outcome.value
+                unflipped.extend([] if ways.flipped else [allowance])
+                value = x.tensor.double() if isinstance(x, Discrete) else x.real.data.value
+                yield Candidate(
+                    ways.flipped, value.expand(ref.shape)[..., None], allowance.deviation
+                )
+
+        ways = Ways(self.program, self.device)
+        found = [*map(list, zip(*ways.all(lambda way: [*evaluated(way)]), strict=True))]
+        return unflipped, found, {x: ways.owners[x] for x in self.program.steps if x in ways.owners}
 
     def deviation(self, place: int) -> Tensor | None:
         """A sound kernel's root mean square error in each element; None for integers."""
@@ -197,11 +237,15 @@ class Budget:
         return [joined[place] for place in sorted(joined)]
 
     def _evaluate(
-        self, program: Program, given: Mapping[Ref, Outcome], watcher: Watcher | None = None
+        self,
+        program: Program,
+        given: Mapping[Ref, Outcome],
+        watcher: Watcher | None = None,
+        ways: Ways | None = None,
     ) -> tuple[list[Outcome], Steps]:
         declared = self.narrow if self.numerics.intermediates else None
         math, widths = self._math, Widths(program, self.tiling.program, declared)
-        steps = Steps(program, widths, math, self.numerics, self.runs_on, watcher)
+        steps = Steps(program, widths, math, self.numerics, self.runs_on, watcher, ways)
         with plain_settings(), using(self.tiling.limits):
             outside = {
                 ref: _from_outside(math, program.leaves[ref])

@@ -88,9 +88,10 @@ class Budgets(Arithmetic[Noisy]):
 
     def apply(self, function: Function, *operands: Noisy) -> Noisy:
         setting, count, (a, b) = self.setting, self.setting.count, (operands[0], operands[-1])
+        if function.is_stepped:
+            way = setting.way if function is not f.SIGN else lambda: None
+            return elementwise.decided(function, a if setting.flips else Noisy.exact(a.value), way)
         if elementwise.is_exact(function):
-            if not setting.flips and elementwise.is_stepped(function, len(operands)):
-                operands = (Noisy.exact(a.value),)
             return elementwise.carried(function, operands, count)
         shifts = setting.composite and function is f.SUBTRACT and count(a.value) > count(b.value)
         if shifts and b.pivot:
@@ -110,9 +111,7 @@ class Budgets(Arithmetic[Noisy]):
                 result = result.plus(grants.approximation(function, values, result.value))
         if not setting.rounds:
             return result
-        size = elementwise.added(
-            function, operands, result.value, setting.working, inner=setting.composite
-        )
+        size = elementwise.added(function, operands, result.value, setting)
         if shifts:  # (x − m)·s is often computed as x·s − m·s
             size = torch.hypot(size, rounding(a.value, setting.working) * math.sqrt(2))
         if not size.any():

@@ -20,6 +20,7 @@ from accuracy.budget.noisy import (
     nearest,
     rounding,
 )
+from accuracy.budget.setting import Setting
 from accuracy.floats import Format, format_of
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import Function
@@ -48,11 +49,6 @@ def is_exact(function: Function) -> bool:
 
 def is_special(function: Function) -> bool:
     return function.ulps is None and function not in ARITHMETIC
-
-
-def is_stepped(function: Function, arity: int) -> bool:
-    """Whether it is constant between jumps, like `floor`."""
-    return is_exact(function) and arity == 1 and function not in (f.NEGATE, f.ABS)
 
 
 def of_exponent(deviation: Tensor) -> Tensor:
@@ -125,8 +121,7 @@ def _error(function: Function, operands: Sequence[Noisy], value: Tensor) -> Erro
     error = Error()
     for place, x in enumerate(operands):
         if x.error:
-            along = _steps if is_stepped(function, len(operands)) else _chord
-            error += along(function, [y.value for y in operands], place, x, value)
+            error += _chord(function, [y.value for y in operands], place, x, value)
     return error
 
 
@@ -152,7 +147,26 @@ def flip(jump: Tensor, deviation: Tensor = NONE) -> Error:
     return Error.systematic(size, 1 / 4) + Error(deviation)
 
 
-def _steps(function: Function, _: list[Tensor], __: int, x: Noisy, value: Tensor) -> Error:
+def decided(function: Function, x: Noisy, way: Callable[[], bool | None]) -> Noisy:
+    """A stepped function. Where the error can cross one jump alone, `way` says if it does."""
+    value, grid = function.float64(x.value), f.FORMAT_ROUNDINGS.get(function, [x.grid])[0]
+    if not x.error:
+        return Noisy.exact(value, grid)
+    low, high = (function.float64(x.value + side * REACH * x.deviation) for side in (-1, 1))
+    doubtful = (low != high) & x.value.isfinite()
+    if not doubtful.any():
+        return Noisy.exact(value, grid)
+    twofold = doubtful & ((low == value) | (high == value)) & (high - low).isfinite()
+    twofold &= high - low > 2 * REACH * x.deviation  # or the ends may have values between them
+    if twofold.any() and (flips := way()) is not None:
+        value = high.where(low == value, low).where(twofold, value) if flips else value
+        if not (doubtful := doubtful & ~twofold).any():
+            return Noisy.exact(value, grid)
+    error = _steps(function, x, value).map(lambda part: part.where(doubtful, 0))
+    return Noisy(value, function.float64(x.twin).where(doubtful, value), error, grid)
+
+
+def _steps(function: Function, x: Noisy, value: Tensor) -> Error:
     reach = REACH * x.deviation
     low, high = (function.float64(x.value + side * reach) for side in (-1, 1))
     jump = torch.fmax(high - value, value - low)
@@ -179,11 +193,12 @@ def _chord(function: Function, values: list[Tensor], place: int, x: Noisy, value
     return error + Error.systematic(bend)
 
 
-def added(
-    function: Function, operands: Sequence[Noisy], value: Tensor, fmt: Format, *, inner: bool
-) -> Tensor:
+def added(function: Function, operands: Sequence[Noisy], value: Tensor, setting: Setting) -> Tensor:
     """The deviation of the function's own roundings at the working precision."""
-    size = rounding(value, fmt, inner=inner)
+    fmt = setting.working
+    size = rounding(value, fmt, inner=setting.composite)
+    if setting.exacting and function.is_short:
+        size.masked_fill_(function.is_short(*(x.value for x in operands)), 0)
     if function not in ARITHMETIC:
         if is_special(function):
             values = [x.value for x in operands]
@@ -193,8 +208,11 @@ def added(
     a, b = operands[0], operands[-1]
     if function in (f.MULTIPLY, f.DIVIDE):
         scales = (a, b) if function is f.MULTIPLY else (b,)
-        if any(map(_is_power_of_two, scales)):
-            return size.masked_fill_(value.abs() >= fmt.smallest_normal, 0)
+        for x in scales:
+            if setting.exacting or x.value.numel() == 1:
+                shifts = f.is_power_of_two(x.value) & (x.deviation == 0)
+                if shifts.any():
+                    size.masked_fill_(shifts & (value.abs() >= fmt.smallest_normal), 0)
     if function is f.DIVIDE:  # a kernel may multiply by the reciprocal, which is rarely exact
         return size
     if a.error or b.error:
@@ -241,7 +259,3 @@ def _with_parameter(function: Function, values: list[Tensor], value: Tensor) -> 
             change = finite(nudged - value) / (NUDGE * _SPECIAL)
         norm = torch.hypot(norm, change)
     return norm
-
-
-def _is_power_of_two(x: Noisy) -> bool:
-    return x.value.numel() == 1 and not x.error and abs(math.frexp(x.value.item())[0]) == 0.5

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -32,6 +32,10 @@ class Setting:
     rounds: bool = True
     #: Whether errors can flip decisions.
     flips: bool = True
+    #: For a decision in doubt: whether it goes the other way, or None for a wide error.
+    way: Callable[[], bool | None] = lambda: None
+    #: The program makes decisions, so it is worth finding each element that stays exact.
+    exacting: bool = False
     #: Whether the tensors that a rule marks are rounded to `storage`.
     stores: bool = True
     #: Whether running sums are too: a transposed convolution adds its taps up in its result.

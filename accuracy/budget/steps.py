@@ -13,6 +13,7 @@ from torch import Tensor
 
 from accuracy.budget import fallbacks, grants
 from accuracy.budget.arithmetic import BudgetMath, components
+from accuracy.budget.candidates import Ways
 from accuracy.budget.elementwise import ELEMENTARY, NUDGE, is_special
 from accuracy.budget.noisy import (
     UNIFORM,
@@ -30,7 +31,7 @@ from accuracy.floats.numerics import Numerics
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.evaluation.evaluate import run_step
 from accuracy.oracle.program import Program, Ref, Step, collect, substitute
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import find_rule, is_decision
 from accuracy.oracle.rules.values import Discrete, Real, Value
 
 Operands = Mapping[Ref, Any]
@@ -49,6 +50,7 @@ class Steps:
         numerics: Numerics,
         device: str,
         watcher: Watcher | None = None,
+        ways: Ways | None = None,
     ) -> None:
         self.program, self.widths, self.math = program, widths, math
         #: The values that are terms of an addition, perhaps after a view or a change of sign.
@@ -57,6 +59,7 @@ class Steps:
             if _adds(step) or (_relays(step) and step.outputs[0] in self.chained):
                 self.chained.update(step.operands)
         self.numerics, self.device, self.watcher = numerics, device, watcher
+        self.ways = ways
         #: Integers in doubt as real values, whose errors say how far the doubt can go.
         self.shadows: dict[Ref, Value] = {}
 
@@ -105,6 +108,7 @@ class Steps:
             "numerics": functools.reduce(operator.or_, declared, self.numerics),
             "device": self.device,
             "coded": self.widths.multiplies_codes(step),
+            "exacting": self.widths.decides,
             "composite": not step.pointwise,
             "stores_totals": step.name == "aten.convolution" and step.args[6],
             "inverts": step.name in ("aten.div", "aten.true_divide"),
@@ -115,6 +119,8 @@ class Steps:
             | {x.shape: x.shape.numel() for x in refs if not x.within},
             "scale": first.whole_shape.numel() / first.shape.numel() if first.shape.numel() else 1,
         }
+        if self.ways and is_decision(step):
+            defaults["way"] = functools.partial(self.ways.flips, step)
         self.math.arithmetic.setting = Setting(self.widths.storage(step), **defaults | options)
 
     def _in_any_order(self, step: Step, operands: Operands, total: Noisy) -> Noisy:
@@ -154,9 +160,9 @@ class Steps:
         narrower = rule and rule.product and self.widths.half(ref)
         if not result.is_discrete and self.widths.of(ref).bits > self.widths.of(result).bits:
             narrower = self.widths.of(result)
-        # Where the cast to float8 is the mathematics, nothing is rounded to float8 before it.
-        kept = step.casts == "keep" and step.name == "aten._to_copy"
-        if narrower and not (kept and narrower.bits <= 8):
+        if narrower and is_decision(step):  # nothing comes before it but the working precision
+            narrower = format_of(torch.float32)
+        if narrower:
             x = self._each_part(x, lambda part: stored(part, narrower))
         # A tile may be too thin to show that an operand is repeated.
         count = ref.whole_shape.numel()
@@ -182,7 +188,7 @@ class Steps:
     def _results(self, step: Step, operands: Operands) -> list[Any]:
         if not step.outputs[0].is_discrete:
             operands = self._with_shadows(step, operands)
-        if not step.pointwise:
+        if not step.pointwise or is_decision(step):
             return self._run(step, operands)
         # The inner roundings of an elementwise formula are its own affair: they flip no decision,
         # and earn no more than a stable formula's would.
@@ -226,6 +232,7 @@ class Steps:
         def clamped() -> Noisy:
             (x, floor), limit = next(remaining)
             size = x.deviation.minimum(limit).maximum(floor)
+            size = size.where(x.deviation != 0, 0) if self.widths.decides else size
             return replace(x, error=Error.systematic(size.copysign(x.value)))
 
         return [[clamped() for _ in parts] for parts in own]

@@ -14,7 +14,7 @@ import torch
 from accuracy.budget.setting import GRIDS
 from accuracy.floats import Format, format_of
 from accuracy.oracle.program import Program, Ref, Step
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import find_rule, is_decision
 
 _SINGLE, _DOUBLE = GRIDS[torch.float32], GRIDS[torch.float64]
 
@@ -48,7 +48,7 @@ class Widths:
     def __init__(self, program: Program, whole: Program, declared: Format | None = None) -> None:
         self.declared = declared
         self.returned, self.upcasts = _returned(whole), upcasts(whole)
-        self.pulls = _pulls(whole)
+        self.pulls, self.decides = _pulls(whole), any(map(is_decision, whole.steps))
         self.origins = {
             ref: _Origin(fmt, fmt.bits == 64 and ref in program.inputs, True, fmt, fmt.bits == 8)
             for ref in program.leaves

@@ -20,7 +20,7 @@ from accuracy.metrics.summary import merge
 from accuracy.oracle.program import Ref
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
-from accuracy.verdict import excuses
+from accuracy.verdict import casts, excuses
 from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Sample, independent_count
 from accuracy.verdict.places import Failures
 from accuracy.verdict.ruling import FLOATS, Verdict, mismatch
@@ -31,6 +31,8 @@ _TOO_VAGUE = (
     "a true value that is not known finely enough to judge float64 by; use fewer elements, or "
     "allow more with accuracy.limits(effort=...)"
 )
+#: An error this many times its budget is one of a value that a sound kernel gets exactly.
+_NO_BUDGET = 1e20
 _REMEDY = "judge its layers or steps apart, as explain does, or in a wider dtype"
 
 
@@ -60,9 +62,10 @@ class Hearing:
         self._true_sample: list[Tensor] = []
         self._weighed: set[Tile] = set()
         self._special, self._beyond = Failures(ref.shape), Failures(ref.shape)
+        self._miscoded = Failures(ref.shape)
         self._example = self._unknown_reason = self._gap = ""
         self._tied = self._coarse = self._checked = self._rejects_zeros = False
-        self._saturated = self._unknown = self._free = self._differing = 0
+        self._saturated = self._unknown = self._free = self._differing = self._flipped = 0
 
     @functools.cached_property
     def format(self) -> Format:
@@ -118,11 +121,21 @@ class Hearing:
             actual = excuses.without_shared_errors(actual, tile.of(self.eager), truth)
         if self.ref.is_discrete or self.format.has_infinity or self.max_ulp is not None:
             return actual, 0
-        true = truth.value
+        true, largest = truth.value, self.format.largest
         wide = actual.to(true.device).double()
-        overflows = round_to_format(true, self.format).isnan() & (wide * true > 0)
-        saturated = overflows & (wide.abs() == self.format.largest)
-        return wide.masked_fill(saturated, math.nan).to(actual.dtype), int(saturated.sum())
+        extreme = wide.isnan() | (wide.abs() == largest)
+        if not (extreme & (wide != true) & ~(wide.isnan() & true.isnan())).any():
+            return actual, 0
+        source = true if self._uncast is None else tile.of(self._uncast).to(true.device).double()
+        overflows = round_to_format(source, self.format).isnan() & ~source.isnan()
+        excused = overflows & extreme & ~(wide * source < 0)
+        rounded = round_to_format(true, self.format)
+        changed = excused & (wide.isnan() != rounded.isnan())
+        return rounded.where(changed, wide).to(actual.dtype), int(changed.sum())
+
+    @functools.cached_property
+    def _uncast(self) -> Tensor | None:
+        return casts.before_its_cast(self.budget.program, self.ref)
 
     def _ulp_errors(self, actual: Tensor, truth: Precise) -> Tensor:
         errors = ulp_error(actual, truth).nan_to_num(0, math.inf)
@@ -163,6 +176,21 @@ class Hearing:
         return 0.9 < summary.max_ulp < 1.1 and misrounded >= 16 and lean > 0.9 * misrounded
 
     @functools.cached_property
+    def _is_pure_cast(self) -> bool:
+        plain = self.actual.dtype == self.ref.dtype and not self.budget.numerics.changes()
+        return (
+            plain
+            and self.ref.dtype.itemsize <= 2
+            and casts.is_pure_cast(self.budget.program, self.ref)
+        )
+
+    def _may_be_miscoded(self) -> bool:
+        """One ULP is a whole code of a float8 result, and too much for a pure cast."""
+        if self.ref.is_discrete or not self._left.correctly_rounded < 1:
+            return False
+        return self.ref.dtype.itemsize == 1 or self._is_pure_cast
+
+    @functools.cached_property
     def _is_suspect(self) -> bool:
         """Once every tile has been seen: whether the output is not plainly accurate."""
         if self._coarse or self._is_large(self._left):
@@ -182,18 +210,30 @@ class Hearing:
             return False
         if so_far or self.ref.is_discrete:
             return bool(self._weighed) or self._is_large(self._summaries[-1][1])
-        return self._is_suspect or self._may_be_truncated()
+        return self._is_suspect or self._may_be_truncated() or self._may_be_miscoded()
 
     # The budget
 
     def weigh(self, tile: Tile, truth: Precise, budget: Budget, place: int) -> None:
         """`budget` is the tile's own, among whose outputs this one has that `place`."""
         self._weighed.add(tile)
-        actual, allowance = self._to_judge(tile, truth)[0], budget.allowance(place)
+        actual = self._to_judge(tile, truth)[0]
+        if self.ref.is_discrete:
+            self._differing += int(self._ulp_errors(actual, truth).count_nonzero())
+        value, allowance = budget.following(place, actual, truth.value)
         self._gap = self._gap or allowance.gap
+        if value is not truth.value:
+            new, old = value.double(), truth.value.double()
+            flipped = (new - old).abs() > truth.radius + new.abs() * 2.0**-40
+            self._flipped += int(flipped.count_nonzero())
+            truth = replace(
+                truth, value=value.where(flipped, truth.value), residual=truth.residual * ~flipped
+            )
         if self.ref.is_discrete:
             self._weigh_integers(tile, actual, truth, allowance)
             return
+        if self.ref.dtype.itemsize == 1 or self._is_pure_cast:
+            self._check_codes(tile, actual, truth, allowance)
 
         def noise(mask: Tensor) -> float:
             found = budget.amplifier(place, mask)
@@ -207,13 +247,21 @@ class Hearing:
     def _weighing(self) -> Weighing:
         return Weighing(self.budget, self.ref, self.format, self.atol, self._is_one_step())
 
+    def _check_codes(
+        self, tile: Tile, actual: Tensor, truth: Precise, allowance: Allowance
+    ) -> None:
+        right = round_to_format(truth.value, self.format)
+        wrong = (actual.to(right.device).double() - right).abs() > self.atol
+        if not self._is_pure_cast:
+            wrong &= allowance.deviation[..., 0].to(right.device) == 0
+        self._miscoded.add(tile, (wrong & truth.known).byte(), 0)
+
     def _weigh_integers(
         self, tile: Tile, actual: Tensor, truth: Precise, allowance: Allowance
     ) -> None:
         device = allowance.deviation.device
         errors, true = self._ulp_errors(actual, truth).to(device), truth.value.to(device)
         self._beyond.add(tile, errors * ~allowance.reaches(actual.to(device), true), 0)
-        self._differing += int(errors.count_nonzero())
         self._free += 0 if allowance.choice else int(allowance.deviation.isinf().sum())
         zeros = torch.zeros_like(true)
         self._rejects_zeros |= bool(((true != zeros) & ~allowance.reaches(zeros, true)).any())
@@ -237,7 +285,9 @@ class Hearing:
             reason = "a tie was broken on the way, and this result may have broken it another way"
             verdict = replace(verdict, name="undecided", reason=reason, test="unknown")
         elif verdict.ok and self._saturated:
-            reason = f"{self._share(self._saturated, 'is', 'are')} saturated"
+            reason = (
+                f"{self._share(self._saturated, 'is', 'are')} saturated, or NaN in place of that"
+            )
             verdict = replace(verdict, name="within_budget", reason=reason)
         free = (
             0.0 if verdict.name == "accurate" or self._special.count else self._free / max(count, 1)
@@ -308,6 +358,9 @@ class Hearing:
         return verdict
 
     def _by_tests(self) -> Verdict:
+        if self._miscoded.count:
+            reason = f"{self._share(self._miscoded.count)} another code than the one right one"
+            return _failure("inaccurate", reason, "element", self._miscoded)
         beyond, found = self._weighing.beyond, self._weighing.evidence.finding()
         if beyond.count:
             excess = beyond.worst / ELEMENT_LIMIT
@@ -315,12 +368,17 @@ class Hearing:
             reason = f"{found.reason}; " if found and excess < 2 else ""
             reason += f"{self._share(beyond.count, 'is', 'are')} beyond the budget, "
             reason += (
-                f"the worst by a factor of {excess:.3g}" if excess < math.inf else "which is 0"
+                f"the worst by a factor of {excess:.3g}" if excess < _NO_BUDGET else "which is 0"
             )
             return _failure("inaccurate", reason, "element", beyond)
         if found:
             return _failure("inaccurate", found.reason, found.test, beyond)
         reason = f"errors of up to {self._left.max_ulp:.3g} ULP are what rounding explains"
+        if self._flipped:
+            reason = (
+                f"{self._share(self._flipped, 'takes', 'take')} the other outcome of a decision "
+                "that rounding can flip, and rounding explains the other errors"
+            )
         return Verdict("within_budget", reason + (", or are under atol" if self.atol else ""))
 
     def _is_unrelated(self) -> bool:

@@ -66,6 +66,10 @@ class Function:
     #: `arb` also takes the exact fractions, and with `total` the special values, of `numbers`.
     rational: bool = False
     total: bool = False
+    #: It is constant between jumps, like `floor`.
+    is_stepped: bool = False
+    #: Given its arguments, where its value is a power of two or an exponent, and so exact.
+    is_short: Callable[..., Tensor] | None = None
 
 
 @dataclass(frozen=True, eq=False)

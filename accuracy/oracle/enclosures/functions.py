@@ -26,6 +26,11 @@ def _avoids_zero(x: Ends) -> Tensor:
     return (x[0] > 0) | (x[1] < 0) | ~(x[0] < x[1])
 
 
+def is_power_of_two(x: Tensor) -> Tensor:
+    """Of either sign, and a normal float64."""
+    return (x.view(torch.int64) & (2**52 - 1) == 0) & (x != 0) & x.isfinite()
+
+
 def _algebraic(name: str, float64: Any, exact: Any, ulps: float, **more: Any) -> Function:
     return Function(name, float64, exact, ulps=ulps, cost=1.0, rational=True, **more)
 
@@ -43,14 +48,22 @@ MAXIMUM = _algebraic("maximum", torch.maximum, numbers.maximum, 0, slopes=(1, 1)
 MINIMUM = _algebraic("minimum", torch.minimum, numbers.minimum, 0, slopes=(1, 1), total=True)
 #: ±1 by the sign bit.
 SIGN = _algebraic(
-    "sign", lambda x: torch.ones_like(x).copysign(x), numbers.sign_of, 0, slopes=_RISES, total=True
+    "sign",
+    lambda x: torch.ones_like(x).copysign(x),
+    numbers.sign_of,
+    0,
+    slopes=_RISES,
+    total=True,
+    is_stepped=True,
 )
 #: Either argument: what is left of a choice whose condition could not be decided.
 HULL = _algebraic("hull", lambda a, b: a + 0 * b, numbers.hull, 0, total=True)
 
 
 def _rounding(name: str, float64: Any, on_fraction: Any) -> Function:
-    return _algebraic(name, float64, numbers.step_function(on_fraction), 0, slopes=_RISES)
+    return _algebraic(
+        name, float64, numbers.step_function(on_fraction), 0, slopes=_RISES, is_stepped=True
+    )
 
 
 FLOOR = _rounding("floor", torch.floor, fmpq.floor)
@@ -81,7 +94,14 @@ def _rounding_to(fmt: Format, mode: Mode) -> Function:
 
     float64 = functools.partial(round_to_format, dtype=fmt, mode=mode)
     function = _algebraic(
-        f"round to {fmt.name}", float64, on_ball, 0, slopes=_RISES, total=True, monotone_on=in_range
+        f"round to {fmt.name}",
+        float64,
+        on_ball,
+        0,
+        slopes=_RISES,
+        total=True,
+        monotone_on=in_range,
+        is_stepped=True,
     )
     FORMAT_ROUNDINGS[function] = fmt, mode
     return function
@@ -127,7 +147,8 @@ def _logarithm(base: int, float64: Any) -> Function:
     )
 
 
-LOG2, LOG10 = _logarithm(2, torch.log2), _logarithm(10, torch.log10)
+LOG2 = replace(_logarithm(2, torch.log2), is_short=is_power_of_two)
+LOG10 = _logarithm(10, torch.log10)
 SIN = _elementary("sin", (), curvature=1.0)
 COS = _elementary("cos", (), curvature=1.0)
 TAN = _elementary("tan", _RISES, monotone_on=_within_a_branch_of_tan)
@@ -166,7 +187,21 @@ def _c_pow(base: Tensor, exponent: Tensor) -> Tensor:
     return torch.pow(*torch.broadcast_tensors(base, exponent))
 
 
-POW = Function("pow", _c_pow, _pow, mpmath.power, ulps=4, monotone_on=_pow_is_monotone, cost=4)
+def _is_whole_power_of_two(base: Tensor, exponent: Tensor) -> Tensor:
+    in_range = (base.abs().log2() * exponent).abs() < 900
+    return is_power_of_two(base) & (exponent == exponent.round()) & in_range
+
+
+POW = Function(
+    "pow",
+    _c_pow,
+    _pow,
+    mpmath.power,
+    ulps=4,
+    monotone_on=_pow_is_monotone,
+    cost=4,
+    is_short=_is_whole_power_of_two,
+)
 
 
 def _maximum_of(row: list[numbers.Number]) -> list[numbers.Number]:

@@ -7,7 +7,10 @@ import importlib
 import pkgutil
 from typing import Any
 
+import torch
+
 from accuracy.internals import OpOverload
+from accuracy.oracle.program import Step
 from accuracy.oracle.rules.table import RULES, Rule
 
 
@@ -23,3 +26,12 @@ def find_rule(op: Any) -> Rule | None:
     if isinstance(op, OpOverload) and op not in rules:
         return rules.get(op.overloadpacket)
     return rules.get(op)
+
+
+def is_decision(step: Step) -> bool:
+    """Whether it rounds floats to integers or to a format, as a part of the mathematics."""
+    if step.name == "aten._to_copy" and not step.operands[0].is_discrete:
+        result = step.outputs[0]
+        narrows = step.casts == "keep" and result.dtype.itemsize <= step.operands[0].dtype.itemsize
+        return result.dtype != torch.bool and (result.is_discrete or narrows)
+    return bool((found := find_rule(step.op)) and found.decides)

@@ -37,9 +37,6 @@ formulas(
         aten.sqrt: Math.sqrt,
         aten.rsqrt: lambda math, x: 1 / math.sqrt(x),
         aten.hypot: Math.hypot,
-        aten.floor: Math.floor,
-        aten.ceil: Math.ceil,
-        aten.trunc: Math.trunc,
         aten.frac: lambda math, x: x - math.trunc(x),
         aten.copysign: Math.copysign,
         aten.maximum: Math.maximum,
@@ -56,6 +53,7 @@ formulas(
         aten.conj_physical: lambda math, z: z.conj(),
     }
 )
+formulas({aten.floor: Math.floor, aten.ceil: Math.ceil, aten.trunc: Math.trunc}, decides=True)
 
 
 def _skipping_nan(math: Math, choose: Callable[..., Value], a: Value, b: Value) -> Value:
@@ -131,7 +129,7 @@ def remainder(math: Math, a: Value, b: Value) -> Value:
     return math.copysign(rest, b)
 
 
-@pointwise(aten.round)
+@pointwise(aten.round, decides=True)
 def round_to_decimals(math: Math, x: Value, decimals: int = 0) -> Value:
     if not decimals:
         return math.round(x)

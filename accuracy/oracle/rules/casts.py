@@ -46,7 +46,7 @@ def cast(math: Math, x: Value, dtype: torch.dtype | None) -> Value:
     return math.apply(rounding, math.clamp(x, *finite_range(fmt)) if _saturates(dtype) else x)
 
 
-@pointwise(ROUND)
+@pointwise(ROUND, decides=True)
 def round_quotient(math: Math, x: Value, scale: Value | None, *options: Any) -> Value:
     """`floats.round`, and each rounding of `floats.quantize`. `casts` has no say in them."""
     *fields, mode, saturate = options
@@ -99,12 +99,12 @@ def _fake_quantize(
     return (math.clamp(level, low, high) - zero) * scale, (level >= low) & (level <= high)
 
 
-@pointwise(aten.fake_quantize_per_tensor_affine_cachemask)
+@pointwise(aten.fake_quantize_per_tensor_affine_cachemask, decides=True)
 def fake_quantize(math: Math, x: Value, scale: Value, zero: Value, low: int, high: int) -> Any:
     return _fake_quantize(math, x, scale, zero, low, high)
 
 
-@rule(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams)
+@rule(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams, decides=True)
 def fake_quantize_if_enabled(
     math: Math, x: Value, scale: Value, zero: Value, enabled: Tensor, low: int, high: int
 ) -> Any:
@@ -113,7 +113,7 @@ def fake_quantize_if_enabled(
     return _fake_quantize(math, x, scale.reshape(), zero.reshape(), low, high)
 
 
-@rule(aten.fake_quantize_per_channel_affine_cachemask)
+@rule(aten.fake_quantize_per_channel_affine_cachemask, decides=True)
 def fake_quantize_channels(
     math: Math, x: Value, scale: Value, zero: Value, axis: int, low: int, high: int
 ) -> Any:

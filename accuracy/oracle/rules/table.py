@@ -71,6 +71,8 @@ class Rule:
     switched_by: str = ""
     #: It adds or subtracts two terms, so a chain of such steps may go in any order.
     adds: bool = False
+    #: It rounds each element to one of a few values. Its inner roundings may decide to which.
+    decides: bool = False
     #: A sound kernel rounds nothing but its result, however much the formula cancels.
     rounds_once: bool = False
     #: It reads tensors that a forward step kept in its operands' dtype, whatever its own is.
@@ -186,14 +188,14 @@ def fusible(function: F) -> F:
     return cast(F, run)
 
 
-def formulas(table: Mapping[Any, Callable[..., Any]]) -> None:
+def formulas(table: Mapping[Any, Callable[..., Any]], **traits: Any) -> None:
     """Elementwise rules that take all their arguments as values."""
     for op, formula in table.items():
 
         def of_values(math: Math, *operands: Value, formula: Any = formula) -> Any:
             return formula(math, *operands)
 
-        pointwise(op)(of_values)
+        pointwise(op, **traits)(of_values)
 
 
 def existing(namespace: Any, *names: str) -> list[Any]:

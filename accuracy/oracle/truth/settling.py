@@ -11,10 +11,11 @@ from torch import Tensor
 from accuracy.floats import format_of, ulp
 from accuracy.oracle.evaluation.estimates import Estimates
 from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
+from accuracy.oracle.evaluation.fractions import Fractions
 from accuracy.oracle.evaluation.intervals import Intervals
 from accuracy.oracle.limits import Limits, current_limits
 from accuracy.oracle.program import Program, Ref, tensors_of
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import find_rule, is_decision
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.values import Discrete
 from accuracy.oracle.tiles.tiling import with_float64
@@ -139,7 +140,8 @@ def _bound(
     """The first pass, which keeps no graph. It covers the places `left`, or else all."""
     widths = [format_of(draft.ref.dtype).bits for draft in drafts if not draft.ref.is_discrete]
     device = solver.device
-    intervals = Intervals(device, tight=max(widths, default=0) > 16 and not coarse)
+    kind = Fractions if any(map(is_decision, solver.program.steps)) else Intervals
+    intervals = kind(device, tight=max(widths, default=0) > 16 and not coarse)
     chunks: list[tuple[Tensor | slice | None, int]] = [(None, 0)]
     if solver.program.is_elementwise:
         count, size = drafts[0].shape.numel() if left is None else len(left), _CHUNK[device.type]
