@@ -137,6 +137,16 @@ def register_container(kind: type, parts: Callable[[Any], list[Any]]) -> None:
     register_pytree_node(kind, lambda x: (parts(x), None), lambda items, _: kind(*items))
 
 
+def register_record(kind: type, constants: list[str]) -> None:
+    """Let the tree functions enter a dataclass. Its `constants` are no leaves."""
+    names = [name for name in kind.__annotations__ if name not in constants]
+    register_pytree_node(
+        kind,
+        lambda x: ([getattr(x, name) for name in names], [getattr(x, name) for name in constants]),
+        lambda items, fixed: kind(**dict(zip(names + constants, [*items, *fixed], strict=True))),
+    )
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether ATen defines it by other operators; dispatch modes see those in inference mode."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -5,6 +5,9 @@ from accuracy.floats.formats import ELEMENT_FORMATS, FORMATS, INT4, INT8, TF32, 
 from accuracy.floats.grid import all_values, from_ordinal, to_ordinal, values
 from accuracy.floats.names import dtype_name, element_format, format_of, parse_dtype
 from accuracy.floats.operator import round
+from accuracy.floats.packing import unpack
+from accuracy.floats.quantizing import Quantized, quantize
+from accuracy.floats.ranking import rank
 from accuracy.floats.rounding import Mode, finite_range, round_to, round_to_format, ulp
 
 __all__ = [
@@ -17,6 +20,7 @@ __all__ = [
     "BlockFormat",
     "Format",
     "Mode",
+    "Quantized",
     "Specials",
     "all_values",
     "dtype_name",
@@ -25,10 +29,13 @@ __all__ = [
     "format_of",
     "from_ordinal",
     "parse_dtype",
+    "quantize",
+    "rank",
     "round",
     "round_to",
     "round_to_format",
     "to_ordinal",
     "ulp",
+    "unpack",
     "values",
 ]

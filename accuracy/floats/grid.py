@@ -45,7 +45,8 @@ def to_ordinal(values: Tensor, dtype: Format | torch.dtype | str | None = None) 
     codes = (binades << (fmt.precision - 1)) + (size / gap).long() - int(not fmt.has_sign)
     codes = codes.masked_fill(values.isinf(), fmt.last_code + 1)
     codes = codes.masked_fill(values.isnan(), fmt.last_code + 1 + fmt.has_infinity)
-    return torch.where(values.signbit() & ~values.isnan(), ~codes, codes)
+    one_nan = fmt.specials in (Specials.UNSIGNED_ZERO, Specials.POSITIVE)
+    return torch.where(values.signbit() & ~(values.isnan() & one_nan), ~codes, codes)
 
 
 @gradual_underflow()

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
-from accuracy.floats.formats import Format, Specials
+from accuracy.floats.formats import FLOAT32, Format, Specials
 from accuracy.floats.names import element_format
 from accuracy.floats.rounding import Mode, finite_range, round_to_format
+from accuracy.kernels import has_triton
 from accuracy.processwide import gradual_underflow
 
 _LIBRARY = torch.library.Library("accuracy", "FRAGMENT")
 _LIBRARY.define(
-    "round(Tensor self, Tensor? scale, str name, int precision, int min_exponent, float largest, "
-    "str specials, str mode, bool saturate, ScalarType dtype) -> Tensor",
+    "round(Tensor self, Tensor? scale, Tensor? offset, str name, int precision, int min_exponent, "
+    "float largest, str specials, str mode, bool saturate, ScalarType dtype) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 ROUND = torch.ops.accuracy.round.default
 _MODES = tuple(mode.value for mode in Mode)
+# Below this many elements plain torch takes a millisecond, and loading a compiler a second.
+_LEAST_TO_FUSE = 2**15
 
 
 def round(
@@ -48,14 +52,16 @@ def round_quotient(
     mode: str = "nearest",
     saturate: bool = True,
     dtype: torch.dtype = torch.float64,
+    offset: Tensor | None = None,
 ) -> Tensor:
-    """`x / scale`, divided in float64 and rounded to the format, in a `dtype` that holds it.
+    """`(x − offset) / scale` in float64, rounded to the format, in a `dtype` that holds it.
 
+    `offset` has the shape of `scale`.
     The quotient of two float32 numbers is never so near a value or a midpoint of a format of up
     to 24 bits that float64 would move it there, so the result is that of exact division.
     """
     fields = fmt.name, fmt.precision, fmt.min_exponent, fmt.largest, fmt.specials.value
-    return ROUND(x, scale, *fields, str(mode), saturate, dtype)
+    return ROUND(x, scale, offset, *fields, str(mode), saturate, dtype)
 
 
 def real_tensor(x: Any) -> Tensor:
@@ -80,22 +86,65 @@ def format_from(
     return Format(name, precision, min_exponent, largest, Specials(specials))
 
 
-def plain(x: Tensor, scale: Tensor | None, fmt: Format, mode: Mode, saturate: bool) -> Tensor:
+def plain(
+    x: Tensor, scale: Tensor | None, offset: Tensor | None, fmt: Format, mode: Mode, saturate: bool
+) -> Tensor:
     """The operator in plain torch, as float64."""
-    wide = x.double() if scale is None else x.double() / scale.double()
+    wide = x.double() if offset is None else x.double() - offset.double()
+    wide = wide if scale is None else wide / scale.double()
     return round_to_format(wide.clamp(*finite_range(fmt)) if saturate else wide, fmt, mode=mode)
 
 
+def fused(
+    x: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    fmt: Format,
+    saturate: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`plain` for rounding to nearest. A row is as many elements in a run as share a scale."""
+    scale = x.new_ones((), dtype=torch.float64) if scale is None else scale
+    sizes = [1] * (x.ndim - scale.ndim) + [*scale.shape]
+    split = max((dim + 1 for dim, size in enumerate(sizes) if size > 1), default=0)
+    scales, offsets = (
+        part
+        if part is None
+        else part.reshape(sizes[:split]).expand(x.shape[:split]).flatten().detach().contiguous()
+        for part in (scale, offset)
+    )
+    beyond = fmt.largest if saturate else fmt.overflow
+    zero = 0.0 if fmt.specials == Specials.UNSIGNED_ZERO else -0.0
+    shape = fmt.smallest_normal, fmt.epsilon * 2.0**52, fmt.largest, beyond, zero
+    result = x.new_empty(x.shape, dtype=dtype)
+    kernels = importlib.import_module(f"accuracy.floats.fused_{x.device.type}")
+    rows = x.detach().contiguous().view(x.shape[:split].numel(), -1)
+    kernels.round_rows(rows, scales, offsets, shape, result)
+    return result
+
+
+def _can_fuse(x: Tensor, scale: Tensor | None, fmt: Format) -> bool:
+    has_kernel = x.is_cpu or (x.is_cuda and has_triton())
+    suits = x.is_floating_point() and x.numel() >= _LEAST_TO_FUSE and _shape(x, scale) == x.shape
+    return has_kernel and suits and fmt.has_sign and FLOAT32.holds(fmt)
+
+
+def _shape(x: Tensor, scale: Tensor | None) -> torch.Size:
+    return x.shape if scale is None else torch.broadcast_tensors(x, scale)[0].shape
+
+
 @gradual_underflow()
-def _round(x: Tensor, scale: Tensor | None, *options: Any) -> Tensor:
+def _round(x: Tensor, scale: Tensor | None, offset: Tensor | None, *options: Any) -> Tensor:
     *fields, mode, saturate, dtype = options
-    result = plain(x, scale, format_from(*fields), Mode(mode), saturate)
-    return result.to(dtype, memory_format=torch.contiguous_format, copy=result is x).contiguous()
+    fmt = format_from(*fields)
+    if mode == Mode.NEAREST and _can_fuse(x, scale, fmt):
+        return fused(x, scale, offset, fmt, saturate, dtype)
+    result = plain(x, scale, offset, fmt, Mode(mode), saturate)
+    return result.to(dtype, copy=result is x).contiguous()
 
 
 def _shape_only(x: Tensor, scale: Tensor | None, *options: Any) -> Tensor:
-    shape = x.shape if scale is None else torch.broadcast_shapes(x.shape, scale.shape)
-    return x.new_empty(shape, dtype=options[-1])
+    return x.new_empty(_shape(x, scale), dtype=options[-1])
 
 
 def _keep_scale(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -104,7 +153,7 @@ def _keep_scale(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _straight_through(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (scale,) = ctx.saved_tensors
-    return gradient if scale is None else gradient / scale, *[None] * 9
+    return gradient if scale is None else gradient / scale, *[None] * 10
 
 
 _LIBRARY.impl("round", _round, "CompositeExplicitAutograd")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from functools import partial
 
 import numpy as np
@@ -11,11 +10,11 @@ import torch
 from torch import Tensor
 
 from accuracy.floats import Format
+from accuracy.kernels import run_together
 from accuracy.metrics import tally
 from accuracy.metrics.doubts import Radii, overflow_threshold
 from accuracy.metrics.pairs import Pairs
 from accuracy.metrics.strips import tally_strips
-from accuracy.metrics.threads import run_together
 
 _LEAST_PER_THREAD = 2**17
 
@@ -28,8 +27,7 @@ def tally_runs(
     arrays = [_array(x) for x in (actual, pairs.value.double(), pairs.residual, pairs.unknown)]
     doubtful = None if radii is None else torch.zeros_like(actual, dtype=torch.bool)
     spread = None if radii is None else torch.stack([radii.relative, radii.absolute], 1).numpy()
-    beyond = math.inf if fmt.has_infinity else math.nan
-    shape = (fmt.smallest_normal, fmt.epsilon, fmt.largest, beyond, overflow_threshold(fmt))
+    shape = (fmt.smallest_normal, fmt.epsilon, fmt.largest, fmt.overflow, overflow_threshold(fmt))
     rows = tally.empty_rows(len(bounds) - 1)
 
     def run(first: int, last: int) -> None:

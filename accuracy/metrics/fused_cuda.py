@@ -45,8 +45,7 @@ def tally_runs(
 @functools.cache
 def _constants(fmt: Format, device: torch.device) -> Tensor:
     """In memory, because Triton passes a Python float as float32."""
-    beyond = math.inf if fmt.has_infinity else math.nan
-    shape = (fmt.smallest_normal, fmt.epsilon, fmt.largest, beyond, overflow_threshold(fmt))
+    shape = (fmt.smallest_normal, fmt.epsilon, fmt.largest, fmt.overflow, overflow_threshold(fmt))
     scales = (tally.SMALL, tally.LARGE, tally.UP, tally.DOWN)
     values = (*tally.EDGES, *shape, *scales, SETTLED_ULP, SETTLED_SHARE, math.inf)
     return torch.tensor(values, dtype=torch.float64, device=device)

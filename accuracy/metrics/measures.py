@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from accuracy.floats import Format
 from accuracy.metrics import tally
 from accuracy.metrics.pairs import Pairs, is_precise, outputs, pair, pick
 from accuracy.metrics.passes import CUDA_FACTOR, PLAIN_BLOCK, tally_all
@@ -19,14 +20,15 @@ from accuracy.metrics.scores import Scores, score
 from accuracy.metrics.summary import Summary, merge, read_row
 from accuracy.processwide import gradual_underflow
 
-DType = torch.dtype | str | None
+DType = Format | torch.dtype | str | None
 
 
 @gradual_underflow()
 def ulp_error(actual: Any, precise: Any, *, dtype: DType = None) -> Tensor:
     """`|actual − true| / ulp(true)` for each element, as float64; NaN where the truth is unknown.
 
-    The format is that of `actual`, or that of `fn` if it is narrower, unless `dtype` names one.
+    The format is that of `actual`, or that of `fn` if it is narrower, unless `dtype` names one,
+    which may be any element format, such as "tf32".
     An integer's ULP is 1, and a complex element scores as its worse component. NaN for a true
     NaN scores 0, and so does the infinity that the truth rounds to. Any other NaN or infinity,
     on either side, scores inf.

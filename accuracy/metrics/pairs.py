@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError, describe
-from accuracy.floats import FORMATS, Format, format_of, parse_dtype
+from accuracy.floats import FORMATS, Format, element_format, format_of
 
 _TENSORS = ("actual", "value", "residual", "unknown", "actual_residual")
 
@@ -33,6 +33,12 @@ class Pairs:
     @property
     def is_complex(self) -> bool:
         return self.actual.is_complex() or self.value.is_complex()
+
+    @property
+    def is_in_format(self) -> bool:
+        """Whether `actual` has the format's own dtype."""
+        fmt = self.format
+        return fmt is not None and fmt.is_native and self.actual.dtype == fmt.dtype
 
     def map(self, change: Any) -> Pairs:
         """The same change made to every tensor."""
@@ -73,7 +79,7 @@ def is_precise(value: object) -> bool:
     return hasattr(value, "residual") and hasattr(value, "radius")
 
 
-def pair(actual: Any, precise: Any, dtype: torch.dtype | str | None = None) -> Pairs:
+def pair(actual: Any, precise: Any, dtype: Format | torch.dtype | str | None = None) -> Pairs:
     """Check the arguments of a metric and choose the format that they are scored in."""
     if is_precise(actual):
         raise AccuracyError("the first argument is a Precise; pass (actual, precise) in that order")
@@ -95,9 +101,21 @@ def pair(actual: Any, precise: Any, dtype: torch.dtype | str | None = None) -> P
         if result.dtype == value.dtype and precise.tied:
             nearby = result.to(value.device)
             value = torch.where(precise.accepts(nearby), nearby, value)
-    scored_in = scoring_dtype(result.dtype, declared) if dtype is None else parse_dtype(dtype)
-    fmt = None if is_integer(scored_in) else format_of(scored_in)
-    return Pairs(result, value, fmt, residual, unknown, excess)
+    if dtype is None:
+        dtype = _format_of_array(actual) or scoring_dtype(result.dtype, declared)
+    return Pairs(result, value, _format(dtype), residual, unknown, excess)
+
+
+def _format(name: Format | torch.dtype | str) -> Format | None:
+    """None for integers."""
+    dtype = vars(torch).get(name.removeprefix("torch.")) if isinstance(name, str) else name
+    return None if isinstance(dtype, torch.dtype) and is_integer(dtype) else element_format(name)
+
+
+def _format_of_array(data: Any) -> Format | None:
+    """ml_dtypes has four-bit and six-bit arrays, which torch has no dtype for."""
+    narrow = isinstance(data, np.ndarray) and data.dtype.name.startswith(("float4_", "float6_"))
+    return element_format(data.dtype.name) if narrow else None
 
 
 def outputs(actual: Any, precise: Any) -> list[tuple[Any, Any]]:
@@ -150,6 +168,8 @@ def _as_tensor(data: Any, role: str) -> tuple[Tensor, Tensor | None]:
             kind = "meta" if data.is_meta else "nested"
             raise AccuracyError(f"{role} is a {kind} tensor; pass an ordinary one")
         data = data.detach()
+        if data.dtype == torch.float4_e2m1fn_x2:
+            raise AccuracyError(f"{role} packs two values in each element; pass floats.unpack(x)")
         if data.is_quantized:
             return data.dequantize(), None
         return (data if data.layout == torch.strided else data.to_dense()), None
@@ -165,6 +185,8 @@ def _as_tensor(data: Any, role: str) -> tuple[Tensor, Tensor | None]:
 
 
 def _from_array(array: np.ndarray) -> tuple[Tensor, Tensor | None]:
+    if _format_of_array(array):
+        array = array.astype(np.float32)
     if array.dtype.type in (np.longdouble, np.clongdouble):
         with np.errstate(all="ignore"):
             head = array.astype(complex if array.dtype.kind == "c" else float)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
-import importlib.util
 import itertools
 import math
 from dataclasses import replace
@@ -14,6 +12,8 @@ import torch
 from torch import Tensor
 
 from accuracy.floats import Format
+from accuracy.floats.grid import has_signed_codes
+from accuracy.kernels import has_triton
 from accuracy.metrics import tally
 from accuracy.metrics.doubts import Radii, doubts
 from accuracy.metrics.pairs import Pairs, is_integer
@@ -96,14 +96,10 @@ def _is_read_in_place(pairs: Pairs) -> bool:
 
 
 def _can_fuse(pairs: Pairs) -> bool:
-    """The fused passes take real floats that are scored in their own format, and short integers."""
-    if pairs.actual_residual is not None or (pairs.actual.is_cuda and not _has_triton()):
+    """The fused passes take floats with two zeros in their own dtype, and short integers."""
+    if pairs.actual_residual is not None or (pairs.actual.is_cuda and not has_triton()):
         return False
     if pairs.format is None:
         return all(is_integer(x.dtype) and x.itemsize <= 4 for x in (pairs.actual, pairs.value))
-    return pairs.actual.dtype == pairs.format.dtype and pairs.value.is_floating_point()
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    usual = pairs.is_in_format and has_signed_codes(pairs.format)
+    return usual and pairs.value.is_floating_point()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from accuracy.floats import Format, round_to_format, ulp
+from accuracy.floats import Format, Specials, round_to_format, ulp
 from accuracy.metrics.pairs import Pairs, is_integer
 
 
@@ -107,7 +107,7 @@ def _score_real(pairs: Pairs) -> Scores:
     else:
         gap, rounded = _gap(value, residual, fmt), round_to_format(value, fmt, residual)
         beyond = actual - rounded
-        own = actual if pairs.actual.dtype == fmt.dtype else round_to_format(actual, fmt, excess)
+        own = actual if pairs.is_in_format else round_to_format(actual, fmt, excess)
         correct = own == rounded
         if not fmt.has_infinity:
             correct = correct | (finite & own.isnan() & rounded.isnan())
@@ -118,7 +118,8 @@ def _score_real(pairs: Pairs) -> Scores:
     bias = torch.where(finite & beyond.isfinite(), beyond / gap, signed)
     same = (actual == value) | (actual.isnan() & value.isnan())
     wrong_zero = (actual == 0) & (rounded == 0) & (_is_negative(actual) != _is_negative(value))
-    if is_integer(pairs.actual.dtype) or is_integer(pairs.value.dtype):
+    one_zero = fmt is not None and fmt.specials == Specials.UNSIGNED_ZERO
+    if one_zero or is_integer(pairs.actual.dtype) or is_integer(pairs.value.dtype):
         wrong_zero = torch.zeros_like(wrong_zero)
     return Scores(
         signed_ulp=torch.where(mismatch, math.inf, signed),

@@ -14,6 +14,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
+from accuracy.kernels import compiled
 from accuracy.metrics import tally
 from accuracy.metrics.doubts import SETTLED_SHARE, SETTLED_ULP
 
@@ -22,13 +23,6 @@ _GLANCE = 128
 _EXPONENT, _SIGN = 0x7FF << 52, -(2**63)
 # What stands in a strip of errors for an element that has no finite one.
 _LEFT_OUT, _MISMATCH = -1.0, -2.0
-
-
-def compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:  # no folder is writable
-        return numba.njit(nogil=True, error_model="numpy")(function)
 
 
 def _reduction(emit: Callable[..., Any]) -> Any:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from accuracy.metrics.strips import compiled, plus
+from accuracy.kernels import compiled
+from accuracy.metrics.strips import plus
 from accuracy.verdict.evidence import ELEMENT_LIMIT, WIDEST_GAP
 
 _EXPONENT = 0x7FF << 52

@@ -136,7 +136,7 @@ def test_the_operator_passes_torchs_own_checks():
     x, scale = torch.randn(4, 6).T.requires_grad_(), torch.rand(6, 1) + 1
     options = "float4_e2m1", 2, 0, 6.0, "none", "nearest", True, torch.float32
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
-    torch.library.opcheck(torch.ops.accuracy.round, (x, scale, *options), test_utils=checks)
+    torch.library.opcheck(torch.ops.accuracy.round, (x, scale, None, *options), test_utils=checks)
 
 
 def test_an_exported_program_has_one_step_for_it():

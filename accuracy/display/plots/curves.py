@@ -122,7 +122,7 @@ def _shade(
 def _by_binade(canvas: Canvas, sweep: Sweep) -> None:
     ax = canvas.axes(f"Largest error of {subject(sweep)} in each binade, over {_total(sweep)}")
     ran = {label: each.binades for label, each in sweep.backends.items() if each.binades}
-    fmt = format_of(sweep.dtype)
+    fmt = sweep.format
     edges = np.array([(b.low, b.high) for binades in ran.values() for b in binades]).ravel()
     nearest = [fmt.smallest_subnormal] * bool((edges == 0).any())
     scale = InputScale.of(np.append(edges, nearest), binades=True)

@@ -31,7 +31,7 @@ from accuracy.display.plots.elements import (
 from accuracy.display.plots.palette import BLUE, FAINT, INK, backend_looks
 from accuracy.display.plots.scales import InputScale, number, ulps
 from accuracy.errors import AccuracyError
-from accuracy.floats import dtype_name, format_of
+from accuracy.floats import format_of
 
 if TYPE_CHECKING:
     from accuracy.studies.sweep.result import Sweep
@@ -177,7 +177,7 @@ def largest_errors(canvas: Canvas, result: Any) -> None:
     pairs = result.items() if isinstance(result, Mapping) else ((s.name, s) for s in result)
     cells: dict[tuple[str, str], Any] = {}
     for name, sweep in pairs:
-        column = {label: f"{plain(label, 18)}\n{dtype_name(sweep.dtype)}" for label in sweep}
+        column = {label: f"{plain(label, 18)}\n{sweep.format.name}" for label in sweep}
         row = str(name)
         while any((row, each) in cells for each in column.values()):
             row += "′"  # another sweep of the same name

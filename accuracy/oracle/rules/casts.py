@@ -47,10 +47,13 @@ def cast(math: Math, x: Value, dtype: torch.dtype | None) -> Value:
 
 
 @pointwise(ROUND)
-def round_quotient(math: Math, x: Value, scale: Value | None, *options: Any) -> Value:
+def round_quotient(
+    math: Math, x: Value, scale: Value | None, offset: Value | None, *options: Any
+) -> Value:
     """`floats.round`, and each rounding of `floats.quantize`. `casts` has no say in them."""
     *fields, mode, saturate = options
     fmt = format_from(*fields)
+    x = x if offset is None else math.stored(x - offset)
     x = x if scale is None else math.stored(x / scale)
     x = math.clamp(x, *finite_range(fmt)) if saturate else x
     return math.apply(rounding_to(fmt, Mode(mode)), x)

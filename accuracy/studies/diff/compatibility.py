@@ -57,7 +57,8 @@ def require_comparable(old: Any, new: Any) -> list[str]:
 
 def _inputs(result: Sweep | Comparison) -> dict[str, Any]:
     if isinstance(result, Sweep):
-        return {name: getattr(result, name) for name in ("dtype", "arity", "low", "high", "total")}
+        names = "dtype", "carried", "arity", "low", "high", "total"
+        return {name: getattr(result, name) for name in names}
     return {"inputs": [f"{dtype_name(x.dtype)}{list(x.shape)}" for x in result.inputs]}
 
 

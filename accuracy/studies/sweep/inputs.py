@@ -6,14 +6,15 @@ import functools
 import math
 import numbers
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
-from accuracy.floats import Format, from_ordinal, round_to, to_ordinal
+from accuracy.floats import Format, Specials, from_ordinal, round_to, to_ordinal
+from accuracy.floats.grid import has_signed_codes
 
 MOST_INPUTS = 2**32
 DEFAULT_SAMPLES = 2**16
@@ -21,7 +22,7 @@ DEFAULT_SAMPLES = 2**16
 
 def ordinals_of(values: np.ndarray | float, fmt: Format) -> np.ndarray:
     """The places of numbers that the format holds exactly."""
-    return to_ordinal(torch.tensor(values, dtype=torch.float64).to(fmt.dtype)).numpy()
+    return to_ordinal(torch.tensor(values, dtype=torch.float64), fmt).numpy()
 
 
 def values_of(ordinals: np.ndarray, fmt: Format, device: torch.device | str = "cpu") -> Tensor:
@@ -49,7 +50,7 @@ class Axis:
         """The first ordinal of each stretch. None crosses a binade, a zero or an infinity."""
         shift = min(self.shift, longest.bit_length() - 1)
         regular = np.arange((self.first >> shift) + 1, (self.last >> shift) + 1) << shift
-        top = int(ordinals_of(self.format.largest, self.format))
+        top = self.format.last_code
         specials = [
             x for k in (1, top + 1, top + 2) for x in (k, -k) if self.first < x <= self.last
         ]
@@ -71,7 +72,7 @@ class Grid(ABC):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.axis.format.dtype
+        return self.axis.format.storage
 
     def runs(self, start: int, stop: int) -> slice:
         """The runs that hold any of these positions."""
@@ -102,6 +103,8 @@ class EveryValue(Grid):
 
     def span(self, start: int, stop: int, device: torch.device) -> list[Tensor]:
         first, last, fmt = self.axis.first + start, self.axis.first + stop - 1, self.axis.format
+        if not has_signed_codes(fmt):
+            return [values_of(np.arange(first, last + 1), fmt, device)]
         if first < 0 <= last:
             halves = self.span(start, start - first, device), self.span(start - first, stop, device)
             return [torch.cat([halves[0][0], halves[1][0]])]
@@ -158,6 +161,21 @@ class EveryPair(Grid):
         return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
 
+class WithOneZero(Grid):
+    """Every value or pair of a small format that has no −0, whose place is passed over."""
+
+    def _cut(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return np.arange(self.total + 1), self._ordinals, self._ordinals
+
+    @functools.cached_property
+    def _ordinals(self) -> np.ndarray:
+        places = np.setdiff1d(np.arange(self.axis.first, self.axis.last + 1), [-1])
+        return np.stack(np.meshgrid(*[places] * self.arity, indexing="ij")).reshape(self.arity, -1)
+
+    def span(self, start: int, stop: int, device: torch.device) -> list[Tensor]:
+        return list(values_of(self._ordinals[:, start:stop], self.axis.format, device))
+
+
 @dataclass(frozen=True, eq=False)
 class Samples(Grid):
     """One value at random from each of `total` equal strata of ordinals, with both ends.
@@ -212,6 +230,9 @@ def make_grid(
 ) -> Grid:
     """Every input in the range, or samples of the finite ones if there are more than wanted."""
     axis = make_axis(fmt, low, high)
+    skips = fmt.specials == Specials.UNSIGNED_ZERO and axis.first <= -1 < axis.last
+    if skips and (axis.size - 1) ** arity <= min(samples or MOST_INPUTS, DEFAULT_SAMPLES):
+        return WithOneZero(axis, arity, (axis.size - 1) ** arity, longest)
     if axis.size**arity <= (samples or MOST_INPUTS):
         return (EveryValue if arity == 1 else EveryPair)(axis, arity, axis.size**arity, longest)
     axis, samples = finite_part(axis), samples or DEFAULT_SAMPLES
@@ -227,7 +248,7 @@ def spread_out(grid: Grid, count: int, device: torch.device) -> list[Tensor]:
 
 
 def finite_part(axis: Axis) -> Axis:
-    top = int(ordinals_of(axis.format.largest, axis.format))
+    top = axis.format.last_code
     first, last = max(axis.first, -top - 1), min(axis.last, top)
     return Axis(axis.format, first, last) if first <= last else axis
 
@@ -235,9 +256,15 @@ def finite_part(axis: Axis) -> Axis:
 def make_axis(fmt: Format, low: float | None, high: float | None) -> Axis:
     """The values with `low <= x <= high`. With no limit at all, the NaNs too."""
     if low is None and high is None:
-        return Axis(fmt, -(2 ** (fmt.bits - 1)), 2 ** (fmt.bits - 1) - 1)
+        if fmt.specials in (Specials.IEEE, Specials.NAN):
+            return Axis(fmt, -(2 ** (fmt.bits - 1)), 2 ** (fmt.bits - 1) - 1)
+        first = -fmt.last_code - 1 if fmt.has_sign else 0
+        return Axis(fmt, first, fmt.last_code + (fmt.specials != Specials.NONE))
     least, most = _limit(low, "low", -math.inf), _limit(high, "high", math.inf)
-    first, last = _first_at_least(least, fmt), -1 - _first_at_least(-most, fmt)
+    signed = fmt if fmt.has_sign else replace(fmt, specials=Specials.NONE)
+    first, last = _first_at_least(least, signed), -1 - _first_at_least(-most, signed)
+    if not fmt.has_sign:  # its ordinals leave out the zero
+        first, last = max(first - 1, 0), last - 1
     if first > last:
         raise AccuracyError(
             f"no {fmt.name} value lies from {least!r} to {most!r}; "
@@ -262,7 +289,7 @@ def _first_at_least(limit: float, fmt: Format) -> int:
         return -1  # −0.0 >= 0
     end = math.inf if fmt.has_infinity and math.isinf(limit) else fmt.largest
     nearest = round_to(torch.tensor(min(max(limit, -end), end), dtype=torch.float64), fmt)
-    place, value = int(to_ordinal(nearest)), nearest.item()
+    place, value = int(to_ordinal(nearest, fmt)), nearest.item()
     if value == 0:
         return 1 if limit > 0 else -1
     return place + (value < limit)

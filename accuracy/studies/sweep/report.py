@@ -40,6 +40,7 @@ def report(
     return Sweep(
         name=name,
         dtype=grid.dtype,
+        carried=None if grid.axis.format.is_native else grid.axis.format,
         output_dtype=sweeper.truth.dtype,
         device=str(sweeper.job.device),
         arity=grid.arity,

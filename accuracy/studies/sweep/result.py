@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accuracy.errors import AccuracyError
-from accuracy.floats import dtype_name, format_of
+from accuracy.floats import Format, format_of
 from accuracy.gate import Gated, Outcome, objections_to
 from accuracy.metrics import Summary
 from accuracy.tables import html_table, printable, text_table
@@ -88,6 +88,7 @@ class SweepErrors(Summary):
 class Sweep(Gated):
     """The errors of each backend over the values of a format; `sweep["eager"]` gives one's.
 
+    - `format`: that of the inputs. If torch lacks it, it is `carried` in `dtype`.
     - `total`: the inputs planned. `exhaustive`: they are all there are between `low` and `high`.
     - `partial`: the sweep was interrupted, and its figures cover only the inputs counted.
     - `status`, `reason`: those of the weakest precise value.
@@ -110,6 +111,11 @@ class Sweep(Gated):
     backends: dict[str, SweepErrors]
     inputs: Tensor | None = None
     precise: Tensor | None = None
+    carried: Format | None = None
+
+    @property
+    def format(self) -> Format:
+        return self.carried or format_of(self.dtype)
 
     def __getitem__(self, label: str) -> SweepErrors:
         if label not in self.backends:
@@ -202,7 +208,7 @@ class Sweep(Gated):
         if self.partial:
             done = max(errors.count + errors.unknown for errors in self.backends.values())
             extent = f"PARTIAL, interrupted after {done:,} of {extent}"
-        return f"{self.name} in {dtype_name(self.dtype)} on {self.device}: {extent}"
+        return f"{self.name} in {self.format.name} on {self.device}: {extent}"
 
     def _table(self) -> tuple[list[str], list[list[object]]]:
         columns = list(_COLUMNS)

@@ -16,7 +16,7 @@ from accuracy.backends import devices
 from accuracy.backends.prepared import Skipped
 from accuracy.backends.running import resolve
 from accuracy.errors import AccuracyError
-from accuracy.floats import Format, dtype_name, format_of, parse_dtype
+from accuracy.floats import Format, dtype_name, element_format, parse_dtype
 from accuracy.oracle.limits import current_limits, limits
 from accuracy.oracle.truth.api import Oracle, check_options
 from accuracy.progress import progress as progress_bar
@@ -40,7 +40,7 @@ class TooSlow(AccuracyError):
 
 def sweep(
     fn: Callable[..., Any],
-    dtype: torch.dtype | str,
+    dtype: Format | torch.dtype | str,
     backends: Any = ("eager",),
     low: float | None = None,
     high: float | None = None,
@@ -58,6 +58,9 @@ def sweep(
     progress: bool | None = None,
 ) -> Sweep:
     """The errors of an elementwise function of one or two arguments over a whole format.
+
+    `dtype` is any element format. One that torch has no dtype for arrives in float32, and results
+    are scored in the dtype that `fn` returns.
 
     The inputs are all values with `low <= x <= high`; with neither limit, every bit pattern.
     `samples` takes that many finite ones instead, spread over all binades. So does a sweep of
@@ -109,14 +112,14 @@ def sweep(
         return report(sweeper, totals, kept, name=name, low=low, high=high, partial=partial)
 
 
-def _format(dtype: torch.dtype | str) -> Format:
-    parsed = parse_dtype(dtype)
-    if parsed.is_complex:
+def _format(dtype: Format | torch.dtype | str) -> Format:
+    fmt = element_format(dtype)
+    if not isinstance(dtype, Format) and fmt.is_native and parse_dtype(dtype).is_complex:
         raise AccuracyError(
-            f"a sweep takes real inputs, not {dtype_name(parsed)}; sweep the two parts, as in "
-            "lambda x, y: fn(torch.complex(x, y))"
+            f"a sweep takes real inputs, not {dtype_name(parse_dtype(dtype))}; sweep the two "
+            "parts, as in lambda x, y: fn(torch.complex(x, y))"
         )
-    return format_of(parsed)
+    return fmt
 
 
 def _device(given: torch.device | str) -> torch.device:
@@ -180,7 +183,7 @@ def _first_that_records(jobs: list[Job]) -> Sweeper:
         return Sweeper(jobs[0])
     except AccuracyError as error:
         cause = error.__cause__
-        if isinstance(cause, NotImplementedError) and jobs[0].grid.axis.format.bits == 8:
+        if isinstance(cause, NotImplementedError) and jobs[0].grid.dtype.itemsize == 1:
             advice = "few kernels take float8, so try lambda x: fn(x.float()).to(x.dtype)"
             raise AccuracyError(f"{error}; {advice}") from cause
         if len(jobs) == 1 or not isinstance(cause, TypeError):

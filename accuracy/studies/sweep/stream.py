@@ -255,7 +255,7 @@ class Sweeper:
         return precise
 
     def _add(self, pairs: Pairs, radius: Tensor, inputs: Sequence[Tensor], ledger: Ledger) -> None:
-        numbers = to_ordinal(inputs[0]) >> self.job.grid.axis.shift
+        numbers = to_ordinal(inputs[0], self.job.grid.axis.format) >> self.job.grid.axis.shift
         binades, counts = (x.cpu().numpy() for x in numbers.unique_consecutive(return_counts=True))
         ends = counts.cumsum()
         bounds = np.union1d(ends, np.arange(0, len(numbers), run_length(pairs)))

@@ -103,6 +103,6 @@ def confirm(sweeper: Sweeper, ledger: Ledger, *, finite: bool) -> Worst:
 
 def _argument(value: float, fmt: Format) -> Tensor:
     if math.isnan(value):  # a cast may drop its sign, which signbit and copysign read
-        last = 2 ** (fmt.bits - 1) - 1
+        last = max(2 ** (fmt.bits - 1) - 1, fmt.last_code + 1)
         return values_of(np.array([last if math.copysign(1, value) > 0 else -1 - last]), fmt)
-    return torch.tensor([value], dtype=torch.float64).to(fmt.dtype)
+    return torch.tensor([value], dtype=torch.float64).to(fmt.storage)

@@ -1,20 +1,38 @@
-"""Running compiled work on torch's own threads.
-
-They spin for milliseconds after each operator, so other threads would find the cores taken.
-numba's pool is no better, and it changes torch's thread count.
-"""
+"""What the tuned kernels share: their compilers, and torch's own threads to run on."""
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from accuracy.internals import on_torch_threads
 
 
+def compiled(function: Callable[..., Any]) -> Any:
+    """For a CPU, by numba, which takes a second to load."""
+    import numba
+
+    try:
+        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # no folder is writable
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
 def run_together(tasks: Sequence[Callable[[], object]]) -> None:
-    """Run tasks that release the interpreter lock, on a thread each."""
+    """Run tasks that release the interpreter lock, on a thread each.
+
+    torch's threads spin for milliseconds after each operator, so others would find the cores
+    taken. numba's pool is no better, and it changes torch's thread count.
+    """
     waiting, errors = deque(tasks), []
 
     def work(_: object = None) -> None:
