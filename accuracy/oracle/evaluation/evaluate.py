@@ -220,8 +220,8 @@ def run_definition(
         return x.tensor if isinstance(x, Discrete) else math.approximate(x)
 
     try:
-        examples = substitute((args, kwargs), Value | Discrete, example)
-        program = record_definition(definition, *examples, step.casts, trusted=trusted)
+        examples, keywords = substitute((args, kwargs), Value | Discrete, example)
+        program = record_definition(definition, examples, keywords, step.casts, trusted=trusted)
     except AccuracyError as error:
         raise_if_out_of_memory(error, f"the definition of {step.name}")
         raise NoValue(
