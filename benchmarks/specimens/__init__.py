@@ -7,13 +7,14 @@ from benchmarks.specimens import (
     hard,
     layers,
     products,
+    quantizers,
     reductions,
 )
 from benchmarks.specimens.parts import Kernel
 
 KERNELS = [
     kernel
-    for family in (elementwise, reductions, products, layers, attention, by_cause, hard)
+    for family in (elementwise, reductions, products, layers, attention, by_cause, hard, quantizers)
     for kernel in family.KERNELS
 ]
 
