@@ -183,6 +183,11 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not exotic
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass that computes on plain tensors that it holds, as torchao's do."""
+    return _python_dispatch.is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
+
+
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether torch allocated its memory, and no other tensor or array shares it."""
     storage = tensor.untyped_storage()  # which counts as a user too

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module, metadata
 from typing import Any
@@ -21,13 +21,15 @@ ENTRY_POINT_GROUP = "accuracy.backends"
 class Recipe:
     """How to prepare a backend. `device` is the only kind of device it runs on, if it has one."""
 
-    prepare: Prepare
+    prepare: Callable[..., Callable[..., Any]]
     device: str | None = None
+    #: `prepare` also takes the declared `numerics`, and does what they allow.
+    follows_numerics: bool = False
 
 
 def _built_in(module: str, device: str | None = None, **options: Any) -> Recipe:
-    def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[..., Any]:
-        return import_module(f"accuracy.backends.{module}").prepare(fn, inputs, **options)
+    def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...], **more: Any) -> Any:
+        return import_module(f"accuracy.backends.{module}").prepare(fn, inputs, **options, **more)
 
     return Recipe(prepare, device)
 
@@ -45,6 +47,7 @@ _BUILT_IN = {
     "xnnpack-int8": _built_in("xnnpack_int8", "cpu"),
     "onnxruntime": _built_in("onnxruntime", "cpu"),
     "nvfuser": _built_in("nvfuser", "cuda"),
+    "hopper": replace(_built_in("hopper"), follows_numerics=True),
     "autocast-float16": _built_in("autocast", dtype="float16"),
     "autocast-bfloat16": _built_in("autocast", dtype="bfloat16"),
 }

@@ -106,7 +106,9 @@ class Backend:
 
         examples = arguments(inputs, kwargs)
         with self._surroundings(away):
-            inner = (self.recipe or recipe_of(self.name)).prepare(fn, examples)
+            recipe = self.recipe or recipe_of(self.name)
+            declared = {"numerics": self.numerics} if recipe.follows_numerics else {}
+            inner = recipe.prepare(fn, examples, **declared)
         if not callable(inner):
             raise Failed(f"prepare returned {type(inner).__name__}, where a callable is needed")
         if not isinstance(inner, Prepared):

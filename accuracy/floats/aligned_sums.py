@@ -34,7 +34,7 @@ def aligned_product(
     strips, threads = range(0, b.shape[1], _COLUMNS), torch.get_num_threads()
     for start in range(0, len(strips), threads):
         run_together([partial(strip, first) for first in strips[start : start + threads]])
-    return totals
+    return torch.from_numpy(totals)
 
 
 @compiled

@@ -54,7 +54,9 @@ class Ref:
 
     @property
     def is_discrete(self) -> bool:
-        return not (self.dtype.is_floating_point or self.dtype.is_complex)
+        """Packed float4 counts too: it is bytes, which only a product's rule unpacks."""
+        packed = self.dtype == torch.float4_e2m1fn_x2
+        return packed or not (self.dtype.is_floating_point or self.dtype.is_complex)
 
 
 @dataclass(frozen=True)

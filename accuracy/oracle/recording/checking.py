@@ -143,6 +143,8 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     """Equal element by element, with NaN equal to NaN."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
+    if a.dtype == torch.float4_e2m1fn_x2:
+        a, b = a.view(torch.uint8), b.view(torch.uint8)
     if a.layout != torch.strided or b.layout != torch.strided:
         a, b = a.to_dense(), b.to_dense()
     if _is_words(a) and _is_words(b):

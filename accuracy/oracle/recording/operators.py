@@ -44,6 +44,8 @@ class Operators(internals.TorchDispatchMode):
         with internals.no_torch_function():
             if not isinstance(op, OpOverload):
                 return self._higher_order(op, args, kwargs)
+            if types and any(map(internals.is_wrapper, collect((args, kwargs), Tensor))):
+                return NotImplemented  # it means what it runs on its parts, which comes here
             if op is aten._local_scalar_dense.default and not isinstance(args[0], Tensor):
                 return args[0]  # a frozen TorchScript constant, which arrives unwrapped
             definitions = self.trace.definitions

@@ -58,6 +58,14 @@ def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
     return tuple(slice(x.start - at, x.stop - at) for x, at in zip(box, starts, strict=True))
 
 
+def in_blocks(box: Box, units: Sequence[int], shape: Sequence[int]) -> Box:
+    """The box, grown to whole blocks of these sizes."""
+    return tuple(
+        range(span.start // unit * unit, min(-(-span.stop // unit) * unit, size))
+        for span, unit, size in zip(box, units, shape, strict=True)
+    )
+
+
 def uncut(step: Step, *_: Any) -> Piece:
     operands, outputs = (tuple(whole(x.shape) for x in xs) for xs in (step.operands, step.outputs))
     return Piece(operands, outputs)
