@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
@@ -16,52 +14,48 @@ from accuracy.oracle.program import Program
 from accuracy.oracle.rules import find_rule
 
 _HALVES = ("float16", "bfloat16")
+_NARROW_SUMS = [Numerics(accumulator=half) for half in _HALVES]
+_NARROW_STEPS = [Numerics(intermediates=half) for half in _HALVES]
+#: These widen a budget so far that many a fault would hide in it, so the cause must agree.
+_BY_CAUSE = {
+    "narrow_accumulator": _NARROW_SUMS,
+    "precision_leak": [Numerics(operands="bfloat16"), *_NARROW_STEPS],
+}
+#: No declaration makes such a kernel sound, though it may stop the tests from seeing the fault.
+_MISTAKES = ("logic", "tail", "layout", "stale_guard", "special_values")
 
 
 def least_numerics(
     program: Program,
     outputs: Sequence[Tensor],
     declared: Numerics,
+    causes: Sequence[str],
     passes: Callable[[Numerics], bool],
 ) -> Numerics | None:
     """The first of the usual declarations under which `passes`, from the narrowest on."""
-    for addition in _usual(program, outputs):
-        wider = declared | addition
-        if wider != declared and passes(wider):
-            return wider
-    return None
-
-
-def _usual(program: Program, outputs: Sequence[Tensor]) -> Iterator[Numerics]:
-    """Those that bear on the program. Hardware's own shortcuts come first, also in pairs."""
-    widths, steps = Widths(program, program), [step for step in program.steps if not step.moves]
-    products = [step for step in steps if (rule := find_rule(step.op)) and rule.product]
-    formats = {widths.of(ref) for step in steps for ref in step.outputs if not ref.is_discrete}
-    wide = any(fmt.bits >= 32 for fmt in formats)
-    single = [step for step in products if widths.storage(step).bits == 32]
-    coded = any(map(widths.multiplies_codes, products))
-    shortcuts = [
-        *[Numerics(accumulator=TENSOR_CORES)]
-        * (coded or len(single) < len(products) or wide)
-        * bool(products),
-        Numerics(subnormals="flush"),
-        Numerics(functions="fast"),
-        *[NAMED["tf32"]] * bool(single),
-        *[Numerics(accumulator=FAST_TENSOR_CORES)] * coded,
-    ]
     if narrow := _returned_in(program, outputs):
-        yield Numerics(intermediates=narrow)
-        return
-    yield from shortcuts
-    for pair in itertools.combinations(shortcuts[bool(products) :], 2):
-        yield functools.reduce(operator.or_, pair)
-    if single:
-        yield Numerics(operands="bfloat16")
-    for half in _HALVES:
-        if any(not step.pointwise for step in steps):
-            yield Numerics(accumulator=half)
-        if any(not format_of(half).holds(fmt) for fmt in formats):
-            yield Numerics(intermediates=half)
+        additions = [Numerics(intermediates=narrow)]
+    else:
+        additions = [*_shortcuts(program), *(x for name in causes for x in _BY_CAUSE.get(name, ()))]
+    if causes and causes[0] in _MISTAKES:
+        return None
+    wider = dict.fromkeys(declared | addition for addition in additions)
+    return next((x for x in wider if x != declared and passes(x)), None)
+
+
+def _shortcuts(program: Program) -> Iterator[Numerics]:
+    """Those that hardware offers and that bear on the program, alone and then in pairs."""
+    widths = Widths(program, program)
+    products = [step for step in program.steps if (rule := find_rule(step.op)) and rule.product]
+    found = [Numerics(subnormals="flush"), Numerics(functions="fast")]
+    if products:
+        yield Numerics(accumulator=TENSOR_CORES)
+    if any(widths.storage(step).bits >= 32 for step in products):
+        found.append(NAMED["tf32"])
+    if any(map(widths.multiplies_codes, products)):
+        found.append(Numerics(accumulator=FAST_TENSOR_CORES))
+    yield from found
+    yield from (a | b for a, b in itertools.combinations(found, 2))
 
 
 def _returned_in(program: Program, outputs: Sequence[Tensor]) -> str | None:

@@ -99,7 +99,7 @@ class Trial:
         parts = zip(refs, outputs, excuses or [None] * len(refs), strict=True)
         return [Hearing(budget, *part[:2], eager=part[2], **self.limits) for part in parts]
 
-    def _needs(self, label: str) -> Numerics | None:
+    def _needs(self, label: str, parts: Sequence[Measurement]) -> Numerics | None:
         verdicts, outputs = self.verdicts[label], self.outputs[label]
         failed = {x.test for x in verdicts if x.name in ("inaccurate", "wrong")}
         if not failed or failed & {"shape", "special", "max_ulp"}:
@@ -110,7 +110,8 @@ class Trial:
             hear(self.truth, [hearings])
             return all(hearing.verdict().ok for hearing in hearings)
 
-        return least_numerics(self.program, outputs, self.runs[label].numerics, passes)
+        causes = [cause.name for part in parts if not part.ok for cause in part.causes]
+        return least_numerics(self.program, outputs, self.runs[label].numerics, causes, passes)
 
     def _declarations(self, label: str) -> list[Declaration]:
         """Those of PyTorch's switches that bear on this backend."""
@@ -250,7 +251,7 @@ class Trial:
             versus_eager=partial(self._versus_eager, label, places),
             rules=partial(self._rules, label, places),
             numerics=self._numerics(label),
-            needs=partial(self._needs, label),
+            needs=partial(self._needs, label, parts),
             precise=precise,
             failing=parts[0].failing if len(parts) == 1 else None,
         )

@@ -63,6 +63,8 @@ USUAL_ON_A_GPU = (f.EXP,)
 
 def approximation(function: Function, operands: Sequence[Tensor], value: Tensor) -> Error:
     bound = finite(FAST[function](value, *operands)) * value.isfinite()
+    if function.is_short:
+        bound = bound.masked_fill(function.is_short(*operands), 0)
     return Error.systematic(bound.copysign(value) / _BOUND)
 
 

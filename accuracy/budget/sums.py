@@ -28,7 +28,7 @@ _CHECKPOINTS, _CHECKPOINTS_OF_A_SUM = 4, 32
 #: term, in units of ε times the partial sum; ten of them cover a truncation at every addition.
 TRUNCATION = 1 / 24
 #: A product of float8 numbers has few bits, so many lose nothing. Fitted to the `hopper` backend.
-_INEXACT = 0.5
+_INEXACT = 0.4
 
 
 def _scale(x: Tensor, dim: int) -> Tensor:
@@ -181,9 +181,11 @@ def _of_float8_units(
     count, fast = left.shape[-1], setting.numerics.accumulator == FAST_TENSOR_CORES
     unit = HOPPER["float8-fast" if fast else "float8"]
     share = min((unit.promotion or count) / count, 1.0)  # of the terms, in one running total
-    partial = torch.hypot(total * (share / math.sqrt(3)), size * math.sqrt(share / 2))
+    steady = total.abs() * (share / math.sqrt(3))
+    partial = torch.hypot(steady, size * math.sqrt(share / 2))
+    of_total = steady.div_(partial).nan_to_num_(0).mul_(count / unit.terms)
     gap = partial.mul_(2.0**-unit.fraction_bits * _INEXACT)
-    votes = (left.sign() @ right.sign()).abs_().add_(count / unit.terms)
+    votes = (left.sign() @ right.sign()).abs_().add_(of_total)
     lean = votes.mul_(gap).div_(2 * drift.KNOWN).copysign_(total)
     return Error(gap * math.sqrt(count / 3)) + Error.systematic(-lean)
 

@@ -60,6 +60,8 @@ _EMULATED: tuple[Emulation, ...] = (
     flush_to_zero.reproduced,
     biased_rounding.reproduced,
     biased_rounding.in_a_quantizer,
+    precision_leak.in_a_quantizer,
+    logic.in_a_quantizer,
     precision_leak.reproduced,
     early_overflow.reproduced,
     special_values.replaced,

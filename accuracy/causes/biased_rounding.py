@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
+from accuracy.causes import quantizers
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.elements import Elements, share
-from accuracy.causes.emulation import DIRECTIONS, EachStep, Misrounding, RunningSum, directed
+from accuracy.causes.emulation import DIRECTIONS, EachStep, RunningSum, directed
 from accuracy.floats import Format, format_of
+from accuracy.oracle.enclosures.functions import ROUND
 
 
 def _of_the_output(case: Case, fmt: Format) -> Iterator[Candidate]:
@@ -50,13 +52,14 @@ def reproduced(case: Case) -> Reproduction | None:
 
 
 def in_a_quantizer(case: Case) -> Reproduction | None:
-    if not case.census.quantizes or case.is_one_operator:
+    if not case.census.quantizes or _only_rounds_to_integers(case):
         return None
-    candidates = (
-        (f"the result when fn's own roundings go {name}", case.emulate(Misrounding(direction)))
-        for name, direction in DIRECTIONS.items()
-    )
-    return case.best(candidates, most_left=0.1)
+    return case.best(quantizers.of_direction(case), most_left=0.1)
+
+
+def _only_rounds_to_integers(case: Case) -> bool:
+    """Then the direction is all of its meaning, and another one is `logic`."""
+    return case.is_one_operator and any(x.function is ROUND for x in case.census.decisions)
 
 
 def on_the_way(case: Case) -> Reproduction | None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accuracy.floats import FORMATS, Format, Specials, round_to_format, ulp
+from accuracy.floats import FORMATS, TF32, Format, Specials, round_to_format, ulp
 from accuracy.oracle.enclosures import functions
 from accuracy.oracle.enclosures.arithmetic import (
     Arithmetic,
@@ -28,8 +29,6 @@ from accuracy.oracle.rules.values import Complex, Discrete, Real
 
 Change = Callable[[Tensor], Tensor]
 
-TF32 = Format("TF32", 11, min_exponent=-126, largest=(2 - 2**-10) * 2.0**127)
-
 _RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "less": operator.lt,
     "less_equal": operator.le,
@@ -38,7 +37,6 @@ _RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 # Functions that a kernel may build from one another count as one.
 _FAMILIES = {"expm1": "exp", "tanh": "exp", "log1p": "log", "erfc": "erf", "cos": "sin"}
-_WHOLE = (functions.ROUND, functions.FLOOR, functions.CEIL, functions.TRUNC)
 # The time of one call from Python, in elements.
 _CALL = 5_000
 
@@ -73,12 +71,22 @@ DIRECTIONS: dict[str, Change] = {
     "away from zero": lambda x: x.abs().ceil().copysign(x),
     "with ties away from zero": lambda x: (x.abs() + 0.5).floor().copysign(x),
     "with ties up": lambda x: (x + 0.5).floor(),
+    "with ties toward zero": lambda x: (x.abs() - 0.5).ceil().copysign(x),
 }
 
 
-def _cast_format(function: Function) -> Format | None:
-    """The format that a primitive rounds to, if it is a cast that counts as mathematics."""
-    return next((fmt for fmt in FORMATS if function is functions.rounding_to(fmt)), None)
+@dataclass(frozen=True)
+class Decisive:
+    """A rounding that is part of the mathematics."""
+
+    function: Function
+    size: int
+    #: Its results come from the maxima of blocks alone, as scales and zero points do.
+    shared: bool
+
+    @staticmethod
+    def counts(function: Function) -> bool:
+        return function.is_stepped and function is not functions.SIGN
 
 
 def describe_step(step: Step) -> str:
@@ -197,8 +205,10 @@ class Census(Emulator):
         #: The elementary functions that it applies to its data, by family.
         self.functions: set[str] = set()
         self.divides = False
-        #: Whether it rounds to a grid on purpose, as a quantizer does.
-        self.quantizes = False
+        self.decisions: list[Decisive] = []
+        #: The lengths of the rows whose maxima it takes, and the size of the last tensor of blocks.
+        self.maxima: set[int] = set()
+        self._searched = inf
         #: The most by which the square of a difference is smaller than those of its operands, and
         #: its step. Multiplying such a square out, as E[x²] − E[x]² does, loses that factor.
         self.offset: tuple[float, Step | None] = (0.0, None)
@@ -213,7 +223,9 @@ class Census(Emulator):
         if any(x.ndim for x in operands) and not function.rational:
             self.functions.add(_FAMILIES.get(function.name, function.name))
         self.divides |= function is functions.DIVIDE and operands[1].ndim > 0
-        self.quantizes |= function in _WHOLE or _cast_format(function) is not None
+        if Decisive.counts(function):
+            size = operands[0].numel()
+            self.decisions.append(Decisive(function, size, 4 * size <= self._searched < inf))
         result = super().apply(function, *operands)
         offsets = [self._differences.get(x, 0.0) for x in operands]
         if function is functions.SUBTRACT and result.numel() > 1:
@@ -222,6 +234,19 @@ class Census(Emulator):
         elif function in (functions.SQUARE, functions.MULTIPLY):
             self.offset = max(self.offset, (min(offsets), self.step), key=lambda offset: offset[0])
         return result
+
+    def rows(self, function: RowFunction, x: Tensor) -> Tensor:
+        if function is functions.MAX:
+            self.maxima.add(x.shape[-1])
+            self._searched = (
+                x.numel() if x.shape[-1] < x.numel() or self._searched == inf else self._searched
+            )
+        return super().rows(function, x)
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether it rounds to a grid on purpose."""
+        return bool(self.decisions)
 
     def constant(self, place: int, value: float) -> float:
         self.constants.append((value, self.step))
@@ -273,21 +298,6 @@ class EachPrimitive(Emulator):
 
     def computed(self, x: Tensor) -> Tensor:
         return self.change(x)
-
-
-class Misrounding(Emulator):
-    """Rounds in another direction wherever the program itself rounds to the nearest value."""
-
-    def __init__(self, direction: Change) -> None:
-        super().__init__()
-        self.direction = direction
-
-    def apply(self, function: Function, *operands: Tensor) -> Tensor:
-        if function is functions.ROUND:
-            return self.direction(*operands)
-        if fmt := _cast_format(function):
-            return directed(fmt, self.direction)(*operands)
-        return super().apply(function, *operands)
 
 
 class Lanes(Emulator):

@@ -7,10 +7,11 @@ from functools import partial
 
 import torch
 
+from accuracy.causes import quantizers
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.constants import least_squares, wrong_constants, wrong_factor
 from accuracy.causes.elements import counted, rms, share
-from accuracy.causes.emulation import DIRECTIONS, EachPrimitive, Misrounding, describe_step, nearest
+from accuracy.causes.emulation import DIRECTIONS, EachPrimitive, describe_step, nearest
 from accuracy.causes.narrow_accumulator import may_have_stalled
 from accuracy.floats import format_of
 
@@ -49,6 +50,10 @@ def in_a_constant(case: Case) -> Reproduction | None:
     return case.reproduction(best.fit, text)
 
 
+def in_a_quantizer(case: Case) -> Reproduction | None:
+    return case.best(quantizers.of_logic(case), most_left=0.05) if case.subject else None
+
+
 def in_a_factor(case: Case) -> Reproduction | None:
     if case.subject is None or len(case.sample.distinct) < 16 or not _is_beyond_rounding(case):
         return None
@@ -77,7 +82,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
     yield "the precise result negated", -sample.truth
     if case.census.quantizes and case.is_one_operator:  # its direction is all of its meaning
         for name, direction in DIRECTIONS.items():
-            yield f"the result rounded {name}", case.emulate(Misrounding(direction))
+            yield f"the result rounded {name}", case.emulate(quantizers.misrounding(direction))
     for ref, leaf in list(case.leaves.items())[:8] if len(case.leaves) > 1 else ():
         for value in (0.0, 1.0):
             leaves = {ref: torch.full_like(leaf, value)}

@@ -11,7 +11,6 @@ from torch import Tensor
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.elements import correlation, rms, same, share
 from accuracy.causes.emulation import (
-    TF32,
     Change,
     EachStep,
     Emulator,
@@ -23,12 +22,14 @@ from accuracy.causes.emulation import (
     nearest,
 )
 from accuracy.causes.tracing import ADDITIONS, operator_of
-from accuracy.floats import Format, dtype_name, format_of
+from accuracy.floats import TF32, Format, dtype_name, format_of
+from accuracy.floats.tensor_cores import HOPPER, TensorCore
 
 REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "cumsum", "logsumexp", "linalg_vector_norm"}
 
 # About what tensor cores keep of a float8 product's total, when they accumulate fast.
 _FAST_TOTAL = replace(TF32, name="14 bits", precision=14)
+_E4M3 = format_of(torch.float8_e4m3fn)
 _SHORTEST = 8
 # An emulated sum adds in a Python loop. One turn of it takes as long as this many elements do.
 _TURN = 1000
@@ -60,7 +61,36 @@ def _affordable(case: Case, block: int) -> bool:
     return work <= (_SIDE_WORK if 1 < block < 16 else _WORK)
 
 
+class _OnFloat8Units(Emulator):
+    """Multiplies codes on a tensor core. Each row and column may have been scaled before."""
+
+    def __init__(self, unit: TensorCore) -> None:
+        super().__init__()
+        self.unit = unit
+
+    def product(self, place: int, a: Tensor, b: Tensor) -> Tensor:
+        if a.ndim == 2 and (left := _as_codes(a)) and (right := _as_codes(b.mT)):
+            totals = self.unit.product(left[0], right[0].mT).to(a.device).double()
+            return totals * left[1] * right[1].mT
+        return a @ b
+
+
+def _as_codes(rows: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Codes and a scale for each row, up to a power of two, which changes no rounding."""
+    top = rows.abs().amax(-1, keepdim=True)
+    scales = torch.full_like(top, torch.nan)
+    for code in (*range(448, 224, -32), 240):  # what the largest may be, but for its exponent
+        codes = rows / (top / code)
+        fits = ((nearest(_E4M3)(codes) - codes).abs() < 1e-6).all(-1, keepdim=True)
+        scales = (top / code).where(fits & scales.isnan(), scales)
+    return None if scales.isnan().any() else (nearest(_E4M3)(rows / scales), scales)
+
+
 def _emulations(case: Case) -> Iterator[Candidate]:
+    if case.census.products and any(ref.dtype.itemsize == 1 for ref in case.leaves):
+        for name, how in (("float8-fast", "with"), ("float8", "without")):
+            text = f"the result of Hopper's float8 tensor cores {how} fast accumulation"
+            yield text, case.emulate(_OnFloat8Units(HOPPER[name]))
     sums, longest = case.census.sums, case.census.longest_sum
     for fmt in _formats(case):
         if float(case.sample.relative.max()) < fmt.epsilon / 64 and not case.sample.mismatch.any():

@@ -9,11 +9,11 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
+from accuracy.causes import quantizers
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.constants import least_squares, wrong_constants
 from accuracy.causes.elements import counted, same, share
 from accuracy.causes.emulation import (
-    TF32,
     Change,
     EachStep,
     Emulator,
@@ -23,7 +23,7 @@ from accuracy.causes.emulation import (
     nearest,
 )
 from accuracy.causes.tracing import operator_of
-from accuracy.floats import Format, dtype_name, format_of, ulp
+from accuracy.floats import TF32, Format, dtype_name, format_of, ulp
 from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step
 
@@ -103,7 +103,7 @@ def _formats(case: Case) -> list[Format]:
 
 
 def _name(fmt: Format) -> str:
-    return "TF32 (the precision of float16)" if fmt == TF32 else fmt.name
+    return "TF32" if fmt == TF32 else fmt.name
 
 
 def _changes(fmt: Format) -> dict[str, Change]:
@@ -158,6 +158,10 @@ def reproduced(case: Case) -> Reproduction | None:
     # Zeros, and a few values at a jump of the function, match by luck.
     doubtful = lost or len(case.sample.distinct) < 16
     return None if found and doubtful and case.is_right(case.on_ordinary_values) else found
+
+
+def in_a_quantizer(case: Case) -> Reproduction | None:
+    return case.best(quantizers.of_precision(case), most_left=0.1)
 
 
 def in_constants(case: Case) -> Reproduction | None:
@@ -252,7 +256,7 @@ def on_a_grid(case: Case) -> str | None:
         fits = unlikely and near and coarse and same(round_(sample.actual), sample.actual).all()
         if fits and not _is_fixed_point(sample.actual[telling], fmt):
             finer = format_of(torch.float16)
-            name = finer.name if fmt.name == "TF32" and _fits(sample.actual, finer) else fmt.name
+            name = finer.name if fmt == TF32 and _fits(sample.actual, finer) else _name(fmt)
             verb = "is a" if len(case.whole) == 1 else "are"
             return (
                 f"{counted(len(sample), len(sample))} {verb} {name} value{'s' * (verb == 'are')}, "

@@ -9,11 +9,11 @@ from benchmarks.faults import HIDDEN, first_causes
 from benchmarks.specimens import KERNELS, by_cause
 
 # The tests of the causes run `by_cause`.
-MAIN = [kernel for kernel in KERNELS if not kernel.hard and kernel not in by_cause.KERNELS]
+MAIN = [kernel for kernel in KERNELS if kernel.kind == "main" and kernel not in by_cause.KERNELS]
 GROUPS = [list(group) for _, group in itertools.groupby(MAIN, lambda kernel: kernel.kernel)]
 # One dtype of each kernel, taken in turn, and the hard kernels that are sound.
 CHOSEN = [group[place % len(group)] for place, group in enumerate(GROUPS)]
-CHOSEN += [kernel for kernel in KERNELS if kernel.hard and not kernel.cause]
+CHOSEN += [kernel for kernel in KERNELS if kernel.kind == "hard" and not kernel.cause]
 
 
 def test_no_two_kernels_share_a_name():
@@ -29,7 +29,7 @@ def test_a_kernel_is_ok_only_if_it_is_sound(kernel):
 
 
 def test_with_the_steps_hidden_the_first_cause_is_nearly_always_right():
-    faulty = [kernel for kernel in KERNELS if kernel.cause and not kernel.hard]
+    faulty = [kernel for kernel in KERNELS if kernel.cause and kernel.kind == "main"]
     once = {kernel.name.partition(" [")[0]: kernel for kernel in faulty}.values()
     found = {kernel: first_causes(kernel, 0, [HIDDEN])[HIDDEN] for kernel in once}
     assert [kernel.name for kernel, name in found.items() if name not in (None, kernel.cause)] == []
