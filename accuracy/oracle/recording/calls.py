@@ -17,6 +17,7 @@ from accuracy import internals
 from accuracy.internals import OpOverload, OpOverloadPacket
 from accuracy.oracle.enclosures import constants
 from accuracy.oracle.program import Ref, collect, substitute
+from accuracy.oracle.recording import microscaling
 from accuracy.oracle.recording.memory import storage_key
 from accuracy.oracle.recording.trace import ADVICE, Trace
 from accuracy.oracle.rules import find_rule
@@ -108,6 +109,8 @@ class Calls(TorchFunctionMode):
             data = next((x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)), ())
             if collect(data, Tensor):
                 result.detach().copy_(_stacked(data, result.detach()))
+        if microscaling.applies(func, args):
+            self._restate(result, microscaling.linear(*args, **kwargs))
         is_function = not isinstance(func, OpOverload | OpOverloadPacket)
         if (
             isinstance(result, Tensor | tuple)
@@ -124,6 +127,14 @@ class Calls(TorchFunctionMode):
             self.trace.differentiated.update(map(id, collect(args[1:2], Tensor)))
         with self:  # hooks and custom backward methods are the user's code too
             return _BACKWARD[func](*args, **kwargs)
+
+    def _restate(self, result: Tensor, meaning: Tensor) -> None:
+        """Rebind a result to another's value. The steps that really made it stay, for a replay."""
+        with self.trace.paused():
+            ref = Ref.like(result)
+            self.trace.parts[ref] = self.trace.read(result)
+            self.trace.emit(ref, torch.ops.aten.clone.default, self.trace.read(meaning))
+            self.trace.memory.write(result, ref)
 
     def _see_listed(self, index: Any) -> None:
         """torch reads the tensors in a list of indices unseen."""

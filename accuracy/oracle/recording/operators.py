@@ -106,6 +106,9 @@ class Operators(internals.TorchDispatchMode):
             branch = args[1] if (args[0] if answer is None else answer) else args[2]
             with self:
                 return branch(*args[3])
+        if _is_int8_product(op, args):
+            with self:
+                return torch._int_mm(*args[2:])
         result = op(*args, **kwargs)
         reason = f"no rule gives the meaning of {op.name()}; {ADVICE}"
         self.trace.define(collect(result, Tensor), reason)
@@ -261,6 +264,13 @@ class Operators(internals.TorchDispatchMode):
             trace.memory.alias(tensor, refs[0])
         else:
             trace.memory.contents(tensor)
+
+
+def _is_int8_product(op: Any, args: Any) -> bool:
+    """torchao's spelling of `_int_mm`."""
+    if op.name() != "out_dtype" or tuple(args[:2]) != (aten.mm.default, torch.int32):
+        return False
+    return all(x.dtype == torch.int8 and x.is_cuda for x in args[2:])
 
 
 def _computed_in(op: OpOverload, args: Any, written: list[Tensor]) -> torch.dtype | None:

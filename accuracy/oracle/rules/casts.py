@@ -79,9 +79,11 @@ def _as_stored(math: Math, x: Value, dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 @rule(aten.view.dtype, aten.view_copy.dtype)
 def view_bits(math: Math, x: Any, dtype: torch.dtype) -> Tensor:
-    if isinstance(x, Discrete):
-        return x.decided().contiguous().view(dtype)
-    tensor, inexact = _as_stored(math, x, math.step.operands[0].dtype)
+    source = math.step.operands[0]
+    if source.is_discrete:
+        integers = x if isinstance(x, Discrete) else math.integer(x, source.dtype)
+        return integers.decided().contiguous().view(dtype)
+    tensor, inexact = _as_stored(math, x, source.dtype)
     if inexact.any():
         raise math.no_value("reads the bits of a rounded result, which a true value does not have")
     return tensor.contiguous().view(dtype)
