@@ -263,7 +263,8 @@ class Steps:
         return fallbacks.despite_doubts(self.math, step, operands, run)
 
     def _with_shadows(self, step: Step, operands: Operands) -> Operands:
-        if not (step.pointwise or len(operands) == 1):
+        rule = find_rule(step.op)
+        if not (step.pointwise or len(operands) == 1 or (rule and rule.product and rule.integers)):
             return operands
         return {ref: self.shadows.get(ref, x) for ref, x in operands.items()}
 

@@ -38,7 +38,11 @@ class _Fraction(Interval):
 class Fractions(Intervals):
     def apply(self, function: Function, *operands: Interval) -> Interval:
         if function.is_stepped:
-            return _as_point(super().apply(function, _pinned(operands[0])))
+            result = _as_point(super().apply(function, _pinned(operands[0])))
+            if result.is_point or function in f.FORMAT_ROUNDINGS:
+                return result
+            one = result.low.new_ones(())  # it is whole, so a clamp may yet settle it
+            return _Fraction(result.low, result.high, result.tame, grain=(one, one))
         result = super().apply(function, *operands)
         if result.is_point:
             return result
