@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from accuracy.analysis.compare import compare as compare
     from accuracy.analysis.diagnose import diagnose as diagnose
     from accuracy.analysis.explain import explain as explain
+    from accuracy.analysis.quantization import quantization_error as quantization_error
     from accuracy.analysis.shrink import shrink as shrink
     from accuracy.analysis.tolerance import tolerance as tolerance
     from accuracy.backends.registry import register_backend as register_backend
@@ -70,6 +71,7 @@ _HOMES = {
     "parse_log": "logs",
     "plot": "display.plots",
     "precise": "oracle.truth.api",
+    "quantization_error": "analysis.quantization",
     "read_log": "logs",
     "register_backend": "backends.registry",
     "register_rule": "oracle.rules.custom",

@@ -1,5 +1,7 @@
 """`floats.quantize` against torchao's eager code for the same format. Its target is no slower.
 
+On a GPU it also times the judging of a float8 product of 8192³, whose target is 1 s.
+
 python benchmarks/quantize.py [--device cuda] [--size 4096]
 """
 
@@ -23,6 +25,7 @@ from torchao.quantization.utils import (
     groupwise_affine_quantize_tensor_from_qparams,
 )
 
+import accuracy
 from accuracy import floats
 from accuracy.tables import text_table
 
@@ -61,6 +64,17 @@ def seconds(work: Callable[[], Any], device: str, repeats: int = 5) -> float:
     return min(times[1:])
 
 
+def float8_products(size: int = 8192) -> list[list[Any]]:
+    a, b = (torch.randn(size, size, device="cuda").to(torch.float8_e4m3fn) for _ in "ab")
+    product, rows = partial(torch._scaled_mm, out_dtype=torch.bfloat16), []
+    shapes = {"tensor": [(), ()], "row": [(size, 1), (1, size)]}
+    for name, pair in shapes.items():
+        scales = [torch.rand(shape, device="cuda") + 0.5 for shape in pair]
+        judge = partial(accuracy.assert_accurate, product, a, b.T, *scales)
+        rows.append([f"float8 product, {name} scales", seconds(judge, "cuda", repeats=2)])
+    return rows
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
@@ -74,6 +88,9 @@ def main() -> int:
             ours, baseline = (1e3 * seconds(call, options.device) for call in calls)
             rows.append([name, floats.dtype_name(dtype), ours, baseline, ours / baseline])
     print(text_table(["format", "input", "quantize, ms", "torchao, ms", "ratio"], rows))
+    if options.device != "cpu":
+        rows += (products := float8_products())
+        print(text_table(["judging", "s"], products))
     return int(any(row[-1] > 1 for row in rows))
 
 

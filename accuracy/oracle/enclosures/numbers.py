@@ -90,7 +90,7 @@ def to_fraction(x: Number) -> fmpq | None:
     """The number as a fraction, if it is exact and of moderate size."""
     if type(x) is fmpq:
         return x
-    if not x.is_exact():
+    if not (x.is_exact() and x.is_finite()):
         return None
     mantissa, exponent = x.man_exp()
     if abs(exponent) > 4 * ctx.prec:

@@ -132,7 +132,7 @@ def _groups(factor: _Factor, spans: list[slice], along_terms: bool) -> list[_Fac
     groups: list[list[tuple[Value, Scaling]]] = [[] for _ in matrices]
     for scale, scaling in factor.scales:
         flat, start = scale.reshape(-1), 0
-        if scaling.rows and not scaling.terms:
+        if scaling.rows and scaling.terms in (0, TILE):  # float32 scales go by rows alone
             scaling = Scaling(1, 0)
         elif scaling.rows and not scaling.swizzled:
             raise x.math.no_value("has no rule for block scales that are not swizzled")
