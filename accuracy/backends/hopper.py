@@ -69,6 +69,8 @@ def _updated(core: TensorCore, a: Tensor, b: Tensor, named: Mapping[str, Any]) -
     alpha, beta = named.get("alpha", 1), named.get("beta", 1)
     if beta == 0 or named.keys().isdisjoint({"mat1", "batch1"}):
         return total * alpha
+    if alpha == beta == 1 and named["self"].ndim > 1:  # only a bias is added before the rounding
+        total = total.to(named["self"].dtype).float()
     return _fused(total, total.new_tensor(alpha), named["self"].cpu().float() * beta)
 
 
@@ -78,6 +80,7 @@ def _fused(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 
 def _scaled(core: TensorCore, a: Tensor, b: Tensor, named: Mapping[str, Any]) -> Tensor:
+    """Each kind of scale goes on in the order of the kernel that torch calls for it."""
     (rows, terms), columns = a.shape, b.shape[1]
     (scale_a, left), *_ = scalings(named, "a", rows)
     (scale_b, right), *_ = scalings(named, "b", columns)
@@ -90,11 +93,13 @@ def _scaled(core: TensorCore, a: Tensor, b: Tensor, named: Mapping[str, Any]) ->
     if block := left.terms or right.terms:
         total = by_row.new_zeros(())
         for k, (x, y) in enumerate(zip(a.split(block, 1), b.split(block), strict=True)):
-            total = _fused(core.product(x, y), by_row[:, k, None] * by_column[k], total)
+            part, row, column = core.product(x, y), by_row[:, k, None], by_column[k]
+            factors = (part * row, column) if left.rows == right.rows else (part, row * column)
+            total = _fused(*factors, total)
         return total + bias
     if left.rows or right.rows:
-        return _fused(core.product(a, b) * by_column, by_row, bias)
-    return _fused(core.product(a, b), by_row * by_column, bias)
+        return core.product(a, b) * by_column * by_row + bias
+    return core.product(a, b) * (by_row * by_column) + bias
 
 
 def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...], numerics: Numerics) -> Prepared:

@@ -12,9 +12,8 @@ from torch import Tensor
 from accuracy.errors import AccuracyError
 from accuracy.floats.formats import FLOAT32, Format, Specials
 from accuracy.floats.names import element_format
-from accuracy.floats.rounding import Mode, finite_range, round_to_format
+from accuracy.floats.rounding import Mode, finite_range, keeping_subnormals, round_to_format
 from accuracy.kernels import has_triton
-from accuracy.processwide import gradual_underflow
 
 _LIBRARY = torch.library.Library("accuracy", "FRAGMENT")
 _LIBRARY.define(
@@ -24,7 +23,7 @@ _LIBRARY.define(
 )
 ROUND = torch.ops.accuracy.round.default
 _MODES = tuple(mode.value for mode in Mode)
-# Below this many elements plain torch takes a millisecond, and loading a compiler a second.
+# Below this many elements a CPU takes a millisecond in plain torch, and a second to load numba.
 _LEAST_TO_FUSE = 2**15
 
 
@@ -124,8 +123,8 @@ def fused(
 
 
 def _can_fuse(x: Tensor, scale: Tensor | None, fmt: Format) -> bool:
-    has_kernel = x.is_cpu or (x.is_cuda and has_triton())
-    suits = x.is_floating_point() and x.numel() >= _LEAST_TO_FUSE and _shape(x, scale) == x.shape
+    has_kernel = x.numel() >= _LEAST_TO_FUSE if x.is_cpu else x.is_cuda and has_triton()
+    suits = x.is_floating_point() and x.numel() > 0 and _shape(x, scale) == x.shape
     return has_kernel and suits and fmt.has_sign and FLOAT32.holds(fmt)
 
 
@@ -133,7 +132,7 @@ def _shape(x: Tensor, scale: Tensor | None) -> torch.Size:
     return x.shape if scale is None else torch.broadcast_tensors(x, scale)[0].shape
 
 
-@gradual_underflow()
+@keeping_subnormals
 def _round(x: Tensor, scale: Tensor | None, offset: Tensor | None, *options: Any) -> Tensor:
     *fields, mode, saturate, dtype = options
     fmt = format_from(*fields)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
 from enum import StrEnum
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +17,18 @@ from accuracy.floats.names import element_format
 from accuracy.processwide import gradual_underflow
 
 _EXPONENT_BITS = 0x7FF << 52
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def keeping_subnormals(function: F) -> F:
+    """`gradual_underflow`, unless the first argument is on a GPU: it costs as much as a kernel."""
+
+    @functools.wraps(function)
+    def run(value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if value.is_cuda else gradual_underflow():
+            return function(value, *args, **kwargs)
+
+    return cast(F, run)
 
 
 class Mode(StrEnum):
@@ -41,7 +57,7 @@ _TO_WHOLE = {
 }
 
 
-@gradual_underflow()
+@keeping_subnormals
 def ulp(value: Tensor, dtype: Format | torch.dtype | str) -> Tensor:
     """`2^(max(floor(log2 |value|), emin) − p + 1)` as float64; inf for NaN and infinities.
 
@@ -53,7 +69,7 @@ def ulp(value: Tensor, dtype: Format | torch.dtype | str) -> Tensor:
     return binade.clamp(min=fmt.smallest_normal) * fmt.epsilon
 
 
-@gradual_underflow()
+@keeping_subnormals
 def round_to_format(
     value: Tensor,
     dtype: Format | torch.dtype | str,

@@ -1,9 +1,11 @@
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 import accuracy
 from accuracy.backends.running import resolve, run_backend
@@ -54,6 +56,19 @@ def test_float32_needs_tf32_to_be_allowed():
         assert on_hopper(torch.mm, a, b).item() == 1 + 2**-10
 
 
+@pytest.mark.parametrize("case", ["tensor", "tensor, fast", "rows", "blocks", "tf32", "bfloat16"])
+def test_it_has_the_bits_that_an_h200_gave(case):
+    saved = load_file(Path(__file__).with_name("h200.safetensors"))
+    if case in ("tf32", "bfloat16"):
+        inputs = (saved[name].to(saved[case].dtype) for name in ("bias", "x", "y"))
+        found = on_hopper(torch.addmm, *inputs, numerics="tf32")
+    else:
+        kind = "scale" if "tensor" in case else case
+        inputs = (saved[name] for name in ("a", "b", f"{kind}_a", f"{kind}_b"))
+        found = on_hopper(partial(scaled, use_fast_accum="fast" in case), *inputs)
+    assert torch.equal(found, saved[case])
+
+
 def gradient(x, w):
     w = w.detach().requires_grad_()
     return torch.autograd.grad((x @ w).square().sum(), w)[0]
@@ -91,6 +106,9 @@ def assert_same_bits(fn, *inputs):
         (torch.mm, [(1024, 1024), (1024, 1024)]),
         (torch.mm, [(512, 200), (200, 512)]),
         (F.linear, [(1024, 256), (512, 256), (512,)]),
+        (torch.addmm, [(1024, 512), (1024, 128), (128, 512)]),
+        (torch.addmm, [(256, 384), (256, 256), (256, 384)]),
+        (torch.baddbmm, [(4, 256, 256), (4, 256, 128), (4, 128, 256)]),
         (torch.bmm, [(4, 256, 128), (4, 128, 256)]),
     ],
 )

@@ -64,7 +64,7 @@ def check(fn, inputs, expected, device="cpu", *, runs=True, cut=True):
     runs = runs or device != "cpu"
     with nullcontext() if runs else WithoutKernels(expected.shape):
         truths = [accuracy.precise(fn, *inputs)]
-        with tiles_of(expected.numel() // 4, device):
+        with tiles_of(expected.numel() // 4), tiles_of(expected.numel() // 4, device):
             assert len(Tiling(record(fn, inputs, None)).tiles) > 1 or not cut
             truths.append(accuracy.precise(fn, *inputs))
         dtype = truths[0].dtype
