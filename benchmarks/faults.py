@@ -4,7 +4,7 @@
 
 Causes are scored with each kernel's steps hidden, as a Triton or CUDA kernel's are. The scores for
 its finished output, and with its steps in view, follow. Exits with 1 if `assert_accurate` or the
-first of these scores misses a target on the main set, or `assert_accurate` one on the quantized set.
+first of these scores misses a target on the main set, or `assert_accurate` one on the quantizers.
 """
 
 from __future__ import annotations
@@ -59,7 +59,9 @@ def first_causes(kernel: Kernel, seed: int, ways: Sequence[str] = WAYS) -> dict[
 
 def run(kernel: Kernel, seed: int, causes: bool) -> Run:
     # `assert_accurate` decides like this, but then seeks the causes of a failure for its message.
-    trial = run_trial(kernel.fn, kernel.inputs(seed), None, {"it": kernel.kernel}, "auto", "auto")
+    trial = run_trial(
+        kernel.fn, kernel.inputs(seed), None, {"it": kernel.kernel}, "auto", "auto", kernel.numerics
+    )
     passed, measured = trial.passes("it") or trial.is_excused("it"), trial.comparison["it"]
     outcomes = {OURS: passed, STRICT: measured.ok, **measured.rules}
     if kernel.kind == "quantized":

@@ -50,10 +50,10 @@ def _shortcuts(program: Program) -> Iterator[Numerics]:
     found = [Numerics(subnormals="flush"), Numerics(functions="fast")]
     if products:
         yield Numerics(accumulator=TENSOR_CORES)
-    if any(widths.storage(step).bits >= 32 for step in products):
-        found.append(NAMED["tf32"])
     if any(map(widths.multiplies_codes, products)):
         found.append(Numerics(accumulator=FAST_TENSOR_CORES))
+    if any(widths.storage(step).bits >= 32 for step in products):
+        found.append(NAMED["tf32"])
     yield from found
     yield from (a | b for a, b in itertools.combinations(found, 2))
 

@@ -127,7 +127,7 @@ class Budget:
         return self._allowances[place]
 
     def following(self, place: int, actual: Tensor, true: Tensor) -> tuple[Tensor, Allowance]:
-        """The true values and their allowance if doubtful decisions went as they did in `actual`."""
+        """The true values and their allowance, if doubtful decisions go as in `actual`."""
         ref, whole = self.program.outputs[place], self._parent or self.tiling.is_whole
         if self.is_calibrated or not (whole and any(map(is_decision, self.program.steps))):
             return true, self.allowance(place)
@@ -147,7 +147,7 @@ class Budget:
     def _candidates(
         self,
     ) -> tuple[list[Allowance], list[list[Candidate]], dict[Step, Owners | None]]:
-        """Each output's allowance with no flip, its candidates, and the decisions in their order."""
+        """Each output's allowance with no flip, its candidates, and the decisions in order."""
         unflipped: list[Allowance] = []
 
         def evaluated(ways: Ways) -> Iterator[Candidate]:

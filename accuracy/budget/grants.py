@@ -53,7 +53,7 @@ FAST: dict[Function, Callable[..., Tensor]] = {
     f.SIN: _of_sine(-21.41),
     f.COS: _of_sine(-21.19),
     f.TANH: lambda y, x: y.abs() * 2.0**-11,
-    f.DIVIDE: lambda y, a, b: _ulps(2, y),
+    f.DIVIDE: lambda y, a, b: _ulps(2, y) * ~f.is_power_of_two(b),
     f.SQRT: lambda y, x: y.abs() * 2.0**-23,
     f.POW: _of_power,
 }

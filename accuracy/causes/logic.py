@@ -51,7 +51,7 @@ def in_a_constant(case: Case) -> Reproduction | None:
 
 
 def in_a_quantizer(case: Case) -> Reproduction | None:
-    return case.best(quantizers.of_logic(case), most_left=0.05) if case.subject else None
+    return quantizers.best(case, quantizers.of_logic, 0.05)
 
 
 def in_a_factor(case: Case) -> Reproduction | None:

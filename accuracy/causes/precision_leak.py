@@ -161,7 +161,7 @@ def reproduced(case: Case) -> Reproduction | None:
 
 
 def in_a_quantizer(case: Case) -> Reproduction | None:
-    return case.best(quantizers.of_precision(case), most_left=0.1)
+    return quantizers.best(case, quantizers.of_precision, 0.1)
 
 
 def in_constants(case: Case) -> Reproduction | None:

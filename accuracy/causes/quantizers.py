@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Candidate, Case
+from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.emulation import DIRECTIONS, Change, Decisive, Emulator, directed, nearest
 from accuracy.floats import Mode, format_of
 from accuracy.oracle.enclosures import functions as f
@@ -84,6 +85,26 @@ class _Maxima(Emulator):
         return super().rows(function, x)
 
 
+def best(
+    case: Case, faults: Callable[[Case], Iterator[Candidate]], most_left: float
+) -> Reproduction | None:
+    """Among so many guesses, one would match a few codes by luck."""
+    enough = case.subject is not None and len(case.sample) >= 16
+    return case.best(faults(case), most_left=most_left) if enough else None
+
+
+def _through(first: Change, function: Function, x: Tensor) -> Tensor:
+    return function.float64(first(x))
+
+
+def _instead(change: Change, _: Function, x: Tensor) -> Tensor:
+    return change(x)
+
+
+def _shifted(shift: int, function: Function, x: Tensor) -> Tensor:
+    return function.float64(x) + shift
+
+
 def misrounding(direction: Change, places: set[int] | None = None) -> Emulator:
     """Rounds by `direction` wherever the program rounds."""
 
@@ -128,14 +149,12 @@ def of_precision(case: Case) -> Iterator[Candidate]:
     """`precision_leak`: a stop at a half format on the way, or a coarser format."""
     for noun, places, function in _groups(case):
         for half in _HALVES:
-            twice = _Overruling(lambda g, x, first=nearest(half): g.float64(first(x)), places)  # type: ignore[misc]
             text = f"the result of double rounding: the {noun} go to {half.name} first"
-            yield text, case.emulate(twice)
-        own = f.FORMAT_ROUNDINGS.get(function, (None,))[0]
-        for fmt in (*_HALVES, *_FLOAT8) if own else ():
-            if fmt.precision < own.precision:  # type: ignore[union-attr]
-                coarser = _Overruling(lambda _, x, change=nearest(fmt): change(x), places)  # type: ignore[misc]
-                yield f"the result with the {noun} in {fmt.name}", case.emulate(coarser)
+            yield text, case.emulate(_Overruling(partial(_through, nearest(half)), places))
+        own = f.FORMAT_ROUNDINGS[function][0].precision if function in f.FORMAT_ROUNDINGS else 0
+        for fmt in (fmt for fmt in (*_HALVES, *_FLOAT8) if fmt.precision < own):
+            coarser = _Overruling(partial(_instead, nearest(fmt)), places)
+            yield f"the result with the {noun} in {fmt.name}", case.emulate(coarser)
 
 
 def of_logic(case: Case) -> Iterator[Candidate]:
@@ -150,7 +169,7 @@ def of_logic(case: Case) -> Iterator[Candidate]:
                 text = f"the result with the {noun} rounded {name} to a power of two"
                 yield text, case.emulate(misrounding(direction, places))
         for shift in (1, -1) if noun == "zero points" else ():
-            shifted = _Overruling(lambda g, x, shift=shift: g.float64(x) + shift, places)  # type: ignore[misc]
+            shifted = _Overruling(partial(_shifted, shift), places)
             yield f"the result with the zero points off by {shift}", case.emulate(shifted)
     if not case.census.decisions:
         return
@@ -166,33 +185,36 @@ def _of_scales(case: Case, length: int) -> Iterator[Candidate]:
     by_exponent = any(x.shared and not _is_to_nearest(x.function) for x in case.census.decisions)
     wrong = {2.0: _WRONG_SCALES[2], 0.5: _WRONG_SCALES[0.5]} | _WRONG_EXPONENTS
     for factor, text in (wrong if by_exponent else _WRONG_SCALES).items():
-        fault = _Maxima(length, lambda x, factor=factor: x.amax(-1, keepdim=True) * factor)  # type: ignore[misc]
+        fault = _Maxima(length, partial(_largest_times, factor))
         yield f"the result with each scale {text}", case.emulate(fault)
 
 
+def _largest_times(factor: float, x: Tensor) -> Tensor:
+    return x.amax(-1, keepdim=True) * factor
+
+
+def _largest_of_neighbours(times: int, x: Tensor) -> Tensor:
+    own = x.amax(-1, keepdim=True)
+    if own.numel() % times:
+        return own
+    return own.reshape(-1, times).amax(-1).repeat_interleave(times).view(own.shape)
+
+
+def _largest_of_part(times: int, part: int, x: Tensor) -> Tensor:
+    return x.chunk(times, -1)[part].amax(-1, keepdim=True)
+
+
 def _of_blocks(case: Case, length: int) -> Iterator[Candidate]:
-    count = case.shape.numel()
+    in_order = case.shape.numel() % length == 0 and not case.census.products
     for times in (2, 4, 8):
-
-        def merged(x: Tensor, times: int = times) -> Tensor:
-            own = x.amax(-1, keepdim=True)
-            if own.numel() % times:
-                return own
-            return own.reshape(-1, times).amax(-1).repeat_interleave(times).view(own.shape)
-
-        text = "the result with blocks of {}, not " + str(length)
-        yield text.format(length * times), case.emulate(_Maxima(length, merged))
-        # Each part of a block is quantized in a run of its own, if the output has them in order.
-        if length % (8 * times) == 0 and count % length == 0 and not case.census.products:
-            parts = [
-                case.emulate(
-                    _Maxima(length, lambda x, k=k, n=times: x.chunk(n, -1)[k].amax(-1, True))
-                )  # type: ignore[misc]
-                for k in range(times)
-            ]
-            if all(part is not None for part in parts):
-                own = case.picked % length // (length // times)
-                yield text.format(length // times), torch.stack(parts).gather(0, own[None])[0]  # type: ignore[arg-type]
+        longer = _Maxima(length, partial(_largest_of_neighbours, times))
+        yield f"the result with blocks of {length * times}, not {length}", case.emulate(longer)
+        if in_order and length % (8 * times) == 0:  # each part of a block in a run of its own
+            faults = (_Maxima(length, partial(_largest_of_part, times, k)) for k in range(times))
+            parts = [x for x in map(case.emulate, faults) if x is not None]
+            own = case.picked[None] % length // (length // times)
+            shorter = torch.stack(parts).gather(0, own)[0] if parts else None
+            yield f"the result with blocks of {length // times}, not {length}", shorter
     whole = _Maxima(length, lambda x: x.amax().expand(*x.shape[:-1], 1))
     yield "the result with one scale for the whole tensor", case.emulate(whole)
 

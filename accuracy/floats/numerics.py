@@ -81,7 +81,9 @@ class Numerics:
         """As a user would pass it: `numerics="tf32"`."""
         if name := next((name for name, named in NAMED.items() if named == self), None):
             return f'numerics="{name}"'
-        within = (name for name, named in NAMED.items() if named | self == named)
+        within = (
+            name for name, x in NAMED.items() if self.changes().items() <= x.changes().items()
+        )
         also = next((f' (a part of "{name}")' for name in within), "")
         return "numerics=" + repr(self).replace("'", '"') + also
 

@@ -152,11 +152,12 @@ sound(
 sound(
     "Winograd convolution", F32, F.conv1d, winograd_convolution, normal(2, 8, 130), normal(4, 8, 3)
 )
-sound("tensor cores", HALVES, torch.matmul, partial(tensor_core, step=16), *DEEP)
-sound(
+on_tensor_cores = partial(sound, numerics="accumulator=hopper")
+on_tensor_cores("tensor cores", HALVES, torch.matmul, partial(tensor_core, step=16), *DEEP)
+on_tensor_cores(
     "tensor cores that truncate every term", F16, torch.matmul, partial(tensor_core, step=1), *DEEP
 )
-sound(
+on_tensor_cores(
     "tensor cores with positive factors",
     F16,
     torch.matmul,

@@ -33,6 +33,8 @@ class Kernel:
     cause: str | None = None
     #: The set that it is scored in: "main", "hard" or "quantized".
     kind: str = "main"
+    #: What a sound kernel declares.
+    numerics: str | None = None
 
     def inputs(self, seed: int) -> tuple[Tensor, ...]:
         generator = torch.Generator().manual_seed(seed)
@@ -46,8 +48,16 @@ class Family:
         self.kernels: list[Kernel] = []
         self.kind = kind
 
-    def sound(self, name: str, dtypes: Any, fn: Function, kernel: Function, *draws: Draw) -> None:
-        self.faulty(None, name, dtypes, fn, kernel, *draws)
+    def sound(
+        self,
+        name: str,
+        dtypes: Any,
+        fn: Function,
+        kernel: Function,
+        *draws: Draw,
+        numerics: str | None = None,
+    ) -> None:
+        self.faulty(None, name, dtypes, fn, kernel, *draws, numerics=numerics)
 
     def faulty(
         self,
@@ -57,8 +67,9 @@ class Family:
         fn: Function,
         kernel: Function,
         *draws: Draw,
+        numerics: str | None = None,
     ) -> None:
-        first = Kernel(name, fn, kernel, draws, F32, cause, self.kind)
+        first = Kernel(name, fn, kernel, draws, F32, cause, self.kind, numerics)
         for dtype in dtypes if isinstance(dtypes, tuple) else (dtypes,):
             self.kernels.append(replace(first, name=f"{name} [{dtype_name(dtype)}]", dtype=dtype))
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from accuracy import compare, internals, precise
 from accuracy.budget import Budget
 from accuracy.floats import ulp
+from accuracy.floats.operator import ROUND
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.rules import all_rules
 from accuracy.oracle.rules.table import RULES, aten
@@ -33,7 +34,7 @@ def elementwise_functions():
     found = {}
     for op, rule in RULES.items():
         name = op.__name__
-        if not rule.pointwise or any(word in name for word in OTHERS):
+        if op is ROUND or not rule.pointwise or any(word in name for word in OTHERS):
             continue
         if not isinstance(op, internals.OpOverloadPacket):
             found[name] = op, 1

@@ -78,12 +78,16 @@ def _as_stored(math: Math, x: Value, dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 
 @rule(aten.view.dtype, aten.view_copy.dtype)
-def view_bits(math: Math, x: Any, dtype: torch.dtype) -> Tensor:
-    source = math.step.operands[0]
-    if source.is_discrete:
-        integers = x if isinstance(x, Discrete) else math.integer(x, source.dtype)
-        return integers.decided().contiguous().view(dtype)
-    tensor, inexact = _as_stored(math, x, source.dtype)
+def view_bits(math: Math, x: Any, dtype: torch.dtype) -> Any:
+    own = math.step.operands[0].dtype
+    if isinstance(x, Discrete):
+        return x.decided().contiguous().view(dtype)
+    tensor, inexact = _as_stored(math, x, own)
+    if own.itemsize == dtype.itemsize == 1 and not dtype.is_floating_point:
+        # A float8 value has no bits of rounding error: it is a code, and at worst a doubtful one.
+        found = math.resolve(x)
+        if not (inexact & ~found.doubt).any():
+            return Discrete(tensor.contiguous().view(dtype), found.unsure)
     if inexact.any():
         raise math.no_value("reads the bits of a rounded result, which a true value does not have")
     return tensor.contiguous().view(dtype)
