@@ -26,7 +26,7 @@ from accuracy.oracle.limits import using
 from accuracy.oracle.program import Program, Ref, Step, needed_steps
 from accuracy.oracle.rules import is_decision
 from accuracy.oracle.rules.axes import whole
-from accuracy.oracle.rules.values import Choice, Discrete, Value
+from accuracy.oracle.rules.values import Choice, Discrete, Real, Value
 from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.tiles.tiling import Tile, Tiling, with_float64
 
@@ -116,7 +116,7 @@ class Budget:
         if tile.box is None:
             return self
         part = copy.copy(self)
-        for cached in ("_outcomes", "_allowances", "_kept", "_candidates"):
+        for cached in ("_outcomes", "_allowances", "_kept", "_candidates", "_skipped"):
             vars(part).pop(cached, None)
         part.program, part._parent = self.tiling.program_of(tile), self
         if self.is_calibrated:
@@ -142,6 +142,24 @@ class Budget:
         return value.to(true.dtype).where(doubtful, true), replace(
             allowances[place], deviation=deviation
         )
+
+    def unquantized(self, place: int) -> Tensor | None:
+        """A float output without `fn`'s quantizers, if their doubts make its budget wide."""
+        if "_candidates" not in vars(self) or all(
+            x is not None for x in self._candidates[2].values()
+        ):
+            return None
+        outcome = self._skipped[place]
+        return (
+            None
+            if outcome.void or not isinstance(outcome.value, Real)
+            else outcome.value.data.value
+        )
+
+    @functools.cached_property
+    def _skipped(self) -> list[Outcome]:
+        ways = Ways(self.program, self.device, skips=True)
+        return self._evaluate(self.program, self._given, ways=ways)[0]
 
     @functools.cached_property
     def _candidates(

@@ -88,6 +88,8 @@ class Budgets(Arithmetic[Noisy]):
 
     def apply(self, function: Function, *operands: Noisy) -> Noisy:
         setting, count, (a, b) = self.setting, self.setting.count, (operands[0], operands[-1])
+        if setting.skips and f.is_to_nearest(function):
+            return a
         if function.is_stepped:
             way = setting.way if function is not f.SIGN else lambda: None
             return elementwise.decided(function, a if setting.flips else Noisy.exact(a.value), way)

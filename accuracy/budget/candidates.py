@@ -38,6 +38,8 @@ class Ways:
     #: Of the steps that any evaluation has found in doubt. None if outputs mix their elements.
     owners: dict[Step, Owners | None] = field(default_factory=dict)
     met: list[Step] = field(default_factory=list)
+    #: Leave out every rounding to the nearest value, as a kernel does that skips a quantizer.
+    skips: bool = False
 
     def flips(self, step: Step) -> bool | None:
         """For a step in doubt. None if it must be budgeted as a wide error."""

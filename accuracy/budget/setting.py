@@ -34,6 +34,8 @@ class Setting:
     flips: bool = True
     #: For a decision in doubt: whether it goes the other way, or None for a wide error.
     way: Callable[[], bool | None] = lambda: None
+    #: A rounding to the nearest value is left out.
+    skips: bool = False
     #: The program makes decisions, so it is worth finding each element that stays exact.
     exacting: bool = False
     #: Whether the tensors that a rule marks are rounded to `storage`.

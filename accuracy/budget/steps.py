@@ -121,6 +121,7 @@ class Steps:
         }
         if self.ways and is_decision(step):
             defaults["way"] = functools.partial(self.ways.flips, step)
+            defaults["skips"] = self.ways.skips
         self.math.arithmetic.setting = Setting(self.widths.storage(step), **defaults | options)
 
     def _in_any_order(self, step: Step, operands: Operands, total: Noisy) -> Noisy:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.emulation import DIRECTIONS, Change, Decisive, Emulator, directed, nearest
-from accuracy.floats import Mode, format_of
+from accuracy.floats import format_of
 from accuracy.oracle.enclosures import functions as f
-from accuracy.oracle.enclosures.arithmetic import Function, RowFunction
+from accuracy.oracle.enclosures.arithmetic import Decision, Function, Relation, RowFunction
 
 #: In place of a decision: from its function and its operand to a result.
 Ruling = Callable[[Function, Tensor], Tensor]
@@ -85,6 +85,18 @@ class _Maxima(Emulator):
         return super().rows(function, x)
 
 
+class _Thresholds(Emulator):
+    """Takes every comparison of `size` elements or more as strict, or every one as not."""
+
+    def __init__(self, relation: Relation, size: int) -> None:
+        super().__init__()
+        self.relation, self.size = relation, size
+
+    def compare(self, relation: Relation, a: Tensor, b: Tensor) -> Decision:
+        orders = relation in ("less", "less_equal") and max(a.numel(), b.numel()) >= self.size
+        return super().compare(self.relation if orders else relation, a, b)
+
+
 def best(
     case: Case, faults: Callable[[Case], Iterator[Candidate]], most_left: float
 ) -> Reproduction | None:
@@ -128,14 +140,10 @@ def _groups(case: Case) -> Iterator[tuple[str, set[int], Function]]:
             yield f"{noun} of the {('first', 'second')[count]} quantizer", {place}, function
 
 
-def _is_to_nearest(function: Function) -> bool:
-    return function is f.ROUND or f.FORMAT_ROUNDINGS.get(function, (0, None))[1] == Mode.NEAREST
-
-
 def of_direction(case: Case) -> Iterator[Candidate]:
     """`biased_rounding`: another tie rule, or a truncation, where `fn` rounds to nearest."""
     groups = [
-        (noun, places) for noun, places, function in _groups(case) if _is_to_nearest(function)
+        (noun, places) for noun, places, function in _groups(case) if f.is_to_nearest(function)
     ]
     if len(groups) > 1:
         groups.append(("values", set().union(*(places for _, places in groups))))
@@ -143,6 +151,9 @@ def of_direction(case: Case) -> Iterator[Candidate]:
         for name, direction in DIRECTIONS.items():
             text = f"the result when the {noun} are rounded {name}"
             yield text, case.emulate(misrounding(direction, places))
+    for relation in ("less", "less_equal") if case.census.maxima else ():
+        text = "the result when a tie with a threshold goes the other way"
+        yield text, case.emulate(_Thresholds(relation, case.shape.numel()))
 
 
 def of_precision(case: Case) -> Iterator[Candidate]:
@@ -164,7 +175,7 @@ def of_logic(case: Case) -> Iterator[Candidate]:
     for noun, places, function in _groups(case):
         skipped = _Overruling(lambda _, x: x, places)
         yield f"the result if the {noun} are not quantized at all", case.emulate(skipped)
-        if noun.startswith("scales") and not _is_to_nearest(function):
+        if noun.startswith("scales") and not f.is_to_nearest(function):
             for name, direction in (("up", torch.ceil), ("down", torch.floor)):
                 text = f"the result with the {noun} rounded {name} to a power of two"
                 yield text, case.emulate(misrounding(direction, places))
@@ -182,7 +193,7 @@ def of_logic(case: Case) -> Iterator[Candidate]:
 
 
 def _of_scales(case: Case, length: int) -> Iterator[Candidate]:
-    by_exponent = any(x.shared and not _is_to_nearest(x.function) for x in case.census.decisions)
+    by_exponent = any(x.shared and not f.is_to_nearest(x.function) for x in case.census.decisions)
     wrong = {2.0: _WRONG_SCALES[2], 0.5: _WRONG_SCALES[0.5]} | _WRONG_EXPONENTS
     for factor, text in (wrong if by_exponent else _WRONG_SCALES).items():
         fault = _Maxima(length, partial(_largest_times, factor))

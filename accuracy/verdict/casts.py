@@ -1,13 +1,18 @@
-"""Outputs that are the result of a cast, which has one right answer."""
+"""What is asked of a program's own roundings: a cast has one right answer, and must be made."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from accuracy.floats import format_of
 from accuracy.oracle.program import Program, Ref, Step
+from accuracy.verdict.evidence import Finding
+
+#: A result skips a quantizer if it is this many times nearer, over so many inexact elements.
+_NEARER, _ENOUGH = 2.0, 64
 
 
 def _maker(program: Program, ref: Ref) -> Step | None:
@@ -34,3 +39,27 @@ def before_its_cast(program: Program, ref: Ref) -> Tensor | None:
     if not (step and step.name == "aten._to_copy" and step.casts == "keep"):
         return None
     return replace(program, outputs=step.operands).pruned().replay()[0]
+
+
+class Skipping:
+    """In half arithmetic so many codes may flip that the budget of a product covers the whole
+    error of quantizing. But no sound result lies far nearer to the unquantized one."""
+
+    def __init__(self) -> None:
+        #: The squared distances from the truth and from the unquantized result, and their count.
+        self._sums = torch.zeros(3, dtype=torch.float64)
+
+    def add(self, actual: Tensor, true: Tensor, unquantized: Tensor) -> None:
+        actual, true = (x.to(unquantized.device, torch.float64) for x in (actual, true))
+        sizes = (true.abs() + true.abs().nanmean(-1, keepdim=True)).clamp_(min=2.0**-1000)
+        off = [((actual - x) / sizes).nan_to_num_(0, 0, 0) for x in (true, unquantized)]
+        counts = [*(x.square().sum() for x in off), off[0].count_nonzero()]
+        self._sums += torch.stack(counts).cpu()
+
+    def finding(self) -> Finding | None:
+        from_truth, from_unquantized, count = self._sums.tolist()
+        if count < _ENOUGH or not from_unquantized * _NEARER**2 < from_truth:
+            return None
+        return Finding(
+            "spread", "it is far nearer to the result without fn's quantizing than to the true one"
+        )

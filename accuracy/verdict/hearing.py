@@ -62,7 +62,7 @@ class Hearing:
         self._true_sample: list[Tensor] = []
         self._weighed: set[Tile] = set()
         self._special, self._beyond = Failures(ref.shape), Failures(ref.shape)
-        self._miscoded = Failures(ref.shape)
+        self._miscoded, self._skipping = Failures(ref.shape), casts.Skipping()
         self._example = self._unknown_reason = self._gap = ""
         self._tied = self._coarse = self._checked = self._rejects_zeros = False
         self._saturated = self._unknown = self._free = self._differing = self._flipped = 0
@@ -177,7 +177,7 @@ class Hearing:
 
     @functools.cached_property
     def _is_pure_cast(self) -> bool:
-        plain = self.actual.dtype == self.ref.dtype and not self.budget.numerics.changes()
+        plain = self.actual.dtype == self.ref.dtype and not self.budget.numerics.intermediates
         return (
             plain
             and self.ref.dtype.itemsize <= 2
@@ -241,6 +241,8 @@ class Hearing:
 
         eager = None if self.eager is None else tile.of(self.eager)
         self._weighing.add(tile, actual, truth, allowance, eager, noise)
+        if (unquantized := budget.unquantized(place)) is not None:
+            self._skipping.add(actual, truth.value, unquantized)
         self._free = self._weighing.free
 
     @functools.cached_property
@@ -254,6 +256,8 @@ class Hearing:
         wrong = (actual.to(right.device).double() - right).abs() > self.atol
         if not self._is_pure_cast:
             wrong &= allowance.deviation[..., 0].to(right.device) == 0
+        if self.budget.numerics.subnormals == "flush":
+            wrong &= right.abs() >= self.format.smallest_normal
         self._miscoded.add(tile, (wrong & truth.known).byte(), 0)
 
     def _weigh_integers(
@@ -371,7 +375,7 @@ class Hearing:
                 f"the worst by a factor of {excess:.3g}" if excess < _NO_BUDGET else "which is 0"
             )
             return _failure("inaccurate", reason, "element", beyond)
-        if found:
+        if found := found or self._skipping.finding():
             return _failure("inaccurate", found.reason, found.test, beyond)
         reason = f"errors of up to {self._left.max_ulp:.3g} ULP are what rounding explains"
         if self._flipped:

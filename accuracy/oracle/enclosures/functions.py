@@ -107,6 +107,10 @@ def _rounding_to(fmt: Format, mode: Mode) -> Function:
     return function
 
 
+def is_to_nearest(function: Function) -> bool:
+    return function is ROUND or FORMAT_ROUNDINGS.get(function, (0, None))[1] == Mode.NEAREST
+
+
 def _erfc(x: arb) -> arb:
     """Far in the tail Arb loses the whole result to any radius, so take the two ends."""
     return x.lower().erfc().union(x.upper().erfc()) if x > 1000 and not x.is_exact() else x.erfc()

@@ -13,6 +13,7 @@ from math import nan
 import torch
 from torch import Tensor
 
+from accuracy.floats import Format, round_to_format
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import (
     Arithmetic,
@@ -31,6 +32,8 @@ _NOISE = 2.0**-43
 # size, and so hide a true error, for about one element in 10⁸.
 _SAFETY = 8
 _POOL = 2**16 + 1
+#: Holds the values and the midpoints of float32 and of every narrower format.
+_JUMPS = Format("jumps", 25, min_exponent=-1022, largest=2.0**1023)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +55,20 @@ class Estimate:
         return or_unknown(value - radius, value + radius, ~radius.isfinite())
 
 
+def _on_jumps(x: Estimate) -> Estimate:
+    if len(x.runs) == 1:
+        return x
+    bounds, short = x.interval(), round_to_format(x.runs[0], _JUMPS)
+    near = (bounds.low <= short) & (short <= bounds.high)
+    near &= bounds.high - bounds.low < short.abs() * _JUMPS.epsilon / 16
+    return Estimate(tuple(short.where(near, run) for run in x.runs))
+
+
 class Estimates(Arithmetic[Estimate]):
-    def __init__(self, device: torch.device | str = "cpu") -> None:
+    """With `ties`, a value that the runs cannot tell from a jump is taken to lie on it."""
+
+    def __init__(self, device: torch.device | str = "cpu", *, ties: bool = False) -> None:
+        self.ties = ties
         self.device, self.intervals = torch.device(device), Intervals(device)
         self.generator = torch.Generator().manual_seed(0)
         uniform = torch.rand(_POOL, dtype=torch.float64, generator=self.generator) - 0.5
@@ -95,6 +110,8 @@ class Estimates(Arithmetic[Estimate]):
     def apply(self, function: Function, *operands: Estimate) -> Estimate:
         if function.ulps is None:
             raise NoValue(f"{function.name} needs Arb, and the program is too large for it")
+        if function.is_stepped and self.ties:
+            operands = (_on_jumps(operands[0]),)
         runs = self._each(function.float64, operands)
         if function is f.HULL:
             return Estimate(

@@ -36,9 +36,13 @@ class _Fraction(Interval):
 
 
 class Fractions(Intervals):
+    #: Whether a decision was left open, as a tie is that needs more than fractions to prove.
+    wavered = False
+
     def apply(self, function: Function, *operands: Interval) -> Interval:
         if function.is_stepped:
             result = _as_point(super().apply(function, _pinned(operands[0])))
+            self.wavered |= not result.is_point and bool((result.low < result.high).any())
             if result.is_point or function in f.FORMAT_ROUNDINGS:
                 return result
             one = result.low.new_ones(())  # it is whole, so a clamp may yet settle it

@@ -34,6 +34,8 @@ _SHARE_FOR_DEEP = 0.1
 _SHARE_FOR_NEAR_ZEROS = 0.01
 # Arb spends at least this much effort on an element.
 _LEAST_EFFORT = 20
+# A value that is still undecided at this precision is taken for a tie.
+_BITS_FOR_TIES = 1024
 
 
 def by_rules(
@@ -78,12 +80,14 @@ def by_rules(
         _estimate(solver, drafts, limits, deep=True)
     else:
         left = settle_in_bulk(solver, drafts) if in_bulk else None
-        _bound(solver, drafts, only_exact, left, coarse)
+        wavered = _bound(solver, drafts, only_exact, left, coarse)
         slacks = _slacks(drafts) if (part or solver.is_large) and not only_exact else {}
         nearly = bool(slacks) and all(x.within(slack).all() for x, slack in slacks.items())
         nearly &= not any(x.is_float64 for x in slacks)
         if coarse and not nearly:
             return by_rules(solver, measured, escalate=escalate, part=part)
+        if wavered and not only_exact and _may_assume_ties(drafts):
+            _settle_ties(solver, drafts, limits, part)
         if any(draft.is_open for draft in drafts):
             _settle_the_rest(solver, drafts, limits, only_exact, slacks, nearly)
     doubt = "mpmath gives no error bound" if solver.use_mpmath else program.estimated
@@ -93,6 +97,22 @@ def by_rules(
         draft.finish(None if deep else Output(replace(solver, run=None), index), with_float64(home))
         for index, (draft, home) in enumerate(zip(drafts, homes, strict=True))
     ]
+
+
+def _may_assume_ties(drafts: list[Draft]) -> bool:
+    """Where results are measured, since their budget allows either way from so near a jump."""
+    parts = [part for draft in drafts for part in draft.parts]
+    return all(x.measured and not x.is_float64 for x in parts) and any(len(x.open) for x in parts)
+
+
+def _settle_ties(solver: Solver, drafts: list[Draft], limits: Limits, part: bool) -> None:
+    """After a norm, a quantizer's ties have a square root that cancels, which no precision proves.
+    So Arb gets a short try, and what it leaves is estimated."""
+    if not (part or solver.is_large):
+        effort, precision = limits.effort * _SHARE_FOR_DEEP, min(limits.precision, _BITS_FOR_TIES)
+        _refine(solver, drafts, replace(limits, effort=effort, precision=precision), False)
+    if any(draft.is_open for draft in drafts):
+        _estimate(solver, drafts, limits)
 
 
 def _settle_the_rest(
@@ -136,8 +156,11 @@ def _note(draft: Draft, outcome: Outcome) -> None:
 
 def _bound(
     solver: Solver, drafts: list[Draft], only_exact: bool, left: Tensor | None, coarse: bool
-) -> None:
-    """The first pass, which keeps no graph. It covers the places `left`, or else all."""
+) -> bool:
+    """The first pass, which keeps no graph. It covers the places `left`, or else all.
+
+    Returns whether it left a decision open.
+    """
     widths = [format_of(draft.ref.dtype).bits for draft in drafts if not draft.ref.is_discrete]
     device = solver.device
     kind = Fractions if any(map(is_decision, solver.program.steps)) else Intervals
@@ -155,6 +178,7 @@ def _bound(
                 value = outcome.value
                 found = value if isinstance(value, Discrete) else component(value, number)
                 part.offer(places, flat(found, shape), only_exact=only_exact)
+    return isinstance(intervals, Fractions) and intervals.wavered
 
 
 def _refine(solver: Solver, drafts: list[Draft], limits: Limits, only_exact: bool) -> bool:
@@ -226,7 +250,8 @@ def _slacks(drafts: list[Draft]) -> dict[Part, float]:
 
 def _estimate(solver: Solver, drafts: list[Draft], limits: Limits, *, deep: bool = False) -> None:
     """The last pass. An estimate is kept if its radius is small beside eager's mean error."""
-    eager, estimates = tensors_of(solver.program.result), Estimates(solver.device)
+    eager, measuring = tensors_of(solver.program.result), bool(drafts[0].parts[0].measured)
+    estimates = Estimates(solver.device, ties=measuring)
     if decided := _early_decisions(solver) if deep else {}:
         outcomes = evaluate(solver.program, Math(estimates), given=decided)
     else:
@@ -244,7 +269,7 @@ def _estimate(solver: Solver, drafts: list[Draft], limits: Limits, *, deep: bool
             found = value if isinstance(value, Discrete) else component(value, number).interval()
             if not isinstance(found, Discrete) and solver.inputs is None:
                 error = (
-                    (result.imag if number else result.real).to(solver.device)
+                    (result.imag if number else result.real).to(solver.device, torch.float64)
                     - found.low / 2
                     - found.high / 2
                 ).abs()
