@@ -37,6 +37,8 @@ def least_numerics(
         additions = [Numerics(intermediates=narrow)]
     else:
         additions = [*_shortcuts(program), *(x for name in causes for x in _BY_CAUSE.get(name, ()))]
+    if "narrow_accumulator" in causes:  # its noise may be no larger than that of TF32
+        additions = [x for x in additions if not x.operands]
     if causes and causes[0] in _MISTAKES:
         return None
     wider = dict.fromkeys(declared | addition for addition in additions)

@@ -17,6 +17,7 @@ from accuracy.budget.elementwise import of_exponent
 from accuracy.budget.fused import is_moderate, units
 from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, Error, Noisy
 from accuracy.budget.sums import TRUNCATION
+from accuracy.floats import TF32
 from accuracy.oracle.evaluation.scores import Block, Scores
 from accuracy.oracle.rules.values import Discrete
 
@@ -45,6 +46,8 @@ class _Attention:
         self, budgets: Any, operands: list[Noisy], mask: Any, diagonal: Any, scale: Noisy
     ) -> None:
         self.setting, (self.unit, self.half) = budgets.setting, units(budgets.setting)
+        #: TF32 may truncate the weights, and not the sum that they are divided by.
+        self.lean = TF32.epsilon / 4 if self.setting.numerics.operands == TF32.name else 0.0
         if narrow := self.setting.numerics.operands:
             operands = [grants.coarsened(x, narrow) for x in operands]
             self.half = max(self.half, grants.relative_rounding(narrow))
@@ -111,7 +114,7 @@ class _Attention:
     def finished(self, value: Tensor, variance: Tensor, terms: Tensor | int) -> Noisy:
         """With the roundings of sums of that many terms, which may lean on tensor cores."""
         truncated = terms * self.setting.working.epsilon * TRUNCATION if self.truncates else 0.0
-        lean = truncated + 2 * self.unit + 2 * self.of_scale
+        lean = truncated + self.lean + 2 * self.unit + 2 * self.of_scale
         relative = self.summing**2 * (terms + 8) + self.half**2 + lean**2
         deviation = variance.clamp_(min=0).addcmul_(value, value * relative).sqrt_()
         value, deviation, common = map(self.scores.unflat, (value, deviation, value * lean))

@@ -135,7 +135,11 @@ class Steps:
         size = functools.reduce(torch.hypot, sizes).abs()
         if continued:
             excess = (size - total.value.abs()).clamp_(min=0)
-            total = total.plus(Error(rounding(excess, self.widths.of(step.outputs[0]))))
+            fmt = self.widths.of(step.outputs[0])
+            if self.widths.decides:  # small whole numbers, such as exponents, add in any order
+                whole = (total.deviation == 0) & (total.value % 1 == 0) & (size * fmt.epsilon < 1)
+                excess = excess.masked_fill(whole, 0)
+            total = total.plus(Error(rounding(excess, fmt)))
         return replace(total, addends=size if step.outputs[0] in self.chained else None)
 
     def _with_addends(self, step: Step, total: Any, moved: Any) -> Any:

@@ -130,6 +130,7 @@ class Measurement:
             "unconstrained": self.unconstrained,
             "versus_eager": self.versus_eager,
             **{f"rule_{name}": passed for name, passed in self.rules.items()},
+            "numerics": self.numerics.text(),
             "needs": self.needs.text() if self.needs else None,
             "reason": self.reason,
             "evidence": first.evidence if first else None,
