@@ -64,6 +64,8 @@ class Work:
     #: The inputs that a float64 rerun cuts along their first dimension, and into how many parts.
     cut: Sequence[int] = (0,)
     parts: int = 4
+    #: The dtype of its inputs, where that is not the device's usual one.
+    dtype: torch.dtype | None = None
 
     def inputs(self, device: str, dtype: torch.dtype, times: int = 1) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
@@ -72,7 +74,7 @@ class Work:
             torch.randint(shape.stop, [shape.start], **options)
             if isinstance(shape, range)
             else torch.randn(shape[0] * (times if i in self.cut else 1), *shape[1:], **options).to(
-                dtype
+                self.dtype or dtype
             )
             for i, shape in enumerate(self.shapes)
         ]
@@ -80,6 +82,18 @@ class Work:
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def float8_product(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == torch.float64:
+        return a @ b.T
+    scale = torch.full((), 0.3, device=a.device)
+    return torch._scaled_mm(a, b.T, scale, scale, out_dtype=torch.bfloat16)
+
+
+def int8_rows(x: Tensor) -> Tensor:
+    scales = x.float().abs().amax(-1, keepdim=True) / 127
+    return ((x.float() / scales).round() * scales).to(x.dtype)
 
 
 def of_heads(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -100,6 +114,8 @@ ON_A_CPU = [
 ]
 ON_A_GPU = [
     Work("8192³ product", torch.mm, [(8192, 8192)] * 2, 0.5),
+    Work("8192³ float8 product", float8_product, [(8192, 8192)] * 2, 1, dtype=torch.float8_e4m3fn),
+    Work("int8 quantizer, 8192 × 4096", int8_rows, [(8192, 4096)], 1),
     Work("causal attention, 32 × 8,192 × 128", attention, [(32, 8192, 128)] * 3, 1.5, QKV, 32),
     Work("causal attention, 8 × 32,768 × 128", attention, [(8, 32768, 128)] * 3, 4, QKV, 8),
     Work(

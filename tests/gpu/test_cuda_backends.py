@@ -69,11 +69,11 @@ def test_autocast_is_within_the_budget_of_its_own_steps(backend):
     assert found.verdict == "within_budget", found
 
 
-def test_tf32_is_named_a_precision_leak(tf32):
+def test_the_switch_for_tf32_declares_it(tf32):
     a, b = normal(64, 256), normal(256, 64, seed=1)
     found = accuracy.compare(torch.matmul, a, b, backends=["eager:cuda"])["eager:cuda"]
-    assert found.verdict == "inaccurate"
-    assert found.causes[0].name == "precision_leak"
+    assert (found.verdict, found.numerics.operands) == ("within_budget", "tf32")
+    assert "cuda.matmul.fp32_precision" in found.reason
 
 
 def test_explain_finds_the_product_that_ran_in_tf32(tf32):

@@ -5,6 +5,7 @@ import torch
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
+libdevice = pytest.importorskip("triton.language.extra.libdevice")
 
 
 @triton.jit
@@ -170,3 +171,66 @@ def softmax_gradient(x, upstream):
     dx, block = torch.empty_like(y), triton.next_power_of_2(width)
     _softmax_gradient[(y.numel() // width,)](y, upstream.contiguous(), dx, width, block)
     return dx
+
+
+@triton.jit
+def _elementwise(source, other, target, count, NAME: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x, y = tl.load(source + at, at < count, 1.0), tl.load(other + at, at < count, 1.0)
+    if NAME == "exp":
+        result = tl.exp(x.to(tl.float32))
+    elif NAME == "sigmoid":
+        result = tl.sigmoid(x.to(tl.float32))
+    elif NAME == "silu":
+        result = x.to(tl.float32) * tl.sigmoid(x.to(tl.float32))
+    elif NAME == "fast exp":
+        result = libdevice.fast_expf(x)
+    elif NAME == "fast log":
+        result = libdevice.fast_logf(x)
+    elif NAME == "fast log2":
+        result = libdevice.fast_log2f(x)
+    elif NAME == "fast log10":
+        result = libdevice.fast_log10f(x)
+    elif NAME == "fast sin":
+        result = libdevice.fast_sinf(x)
+    elif NAME == "fast cos":
+        result = libdevice.fast_cosf(x)
+    elif NAME == "fast divide":
+        result = libdevice.fast_dividef(x, y)
+    elif NAME == "fast pow":
+        result = libdevice.fast_powf(x, y)
+    elif NAME == "fast sqrt":
+        result = tl.inline_asm_elementwise(
+            "sqrt.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    else:
+        result = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    tl.store(target + at, result, at < count)
+
+
+def elementwise(name, x, y=None):
+    x = x.contiguous()
+    out, other = torch.empty_like(x), x if y is None else y.contiguous()
+    _elementwise[(triton.cdiv(x.numel(), 1024),)](x, other, out, x.numel(), name, 1024)
+    return out
+
+
+@triton.jit
+def _float8_groups(source, codes, scales, HALF: tl.constexpr, GROUP: tl.constexpr):
+    at = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
+    x = tl.load(source + at).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x)), 1e-4) / 448.0
+    y = tl.clamp(x / scale, -448.0, 448.0)
+    if HALF:
+        y = y.to(tl.bfloat16)
+    tl.store(codes + at, y.to(codes.dtype.element_ty))
+    tl.store(scales + tl.program_id(0), scale)
+
+
+def float8_groups(x, *, through_half=False):
+    codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(*x.shape[:-1], x.shape[-1] // 128, dtype=torch.float32)
+    _float8_groups[(scales.numel(),)](x.contiguous(), codes, scales, through_half, 128)
+    return codes, scales
