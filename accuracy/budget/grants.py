@@ -22,7 +22,8 @@ _BOUND = 4.0
 
 
 def _ulps(count: Tensor | float, value: Tensor) -> Tensor:
-    return ulp(value, _SINGLE) * count
+    """CUDA counts them from the correctly rounded result."""
+    return ulp(value, _SINGLE) * (count + 0.5)
 
 
 def _of_logarithm(near_one: float, elsewhere: int) -> Callable[..., Tensor]:
@@ -40,7 +41,7 @@ def _of_power(y: Tensor, base: Tensor, exponent: Tensor) -> Tensor:
     """It is exp2(exponent · log2(base))."""
     logarithm = base.abs().log2()
     carried = FAST[f.LOG2](logarithm, base.abs()) * exponent.abs()
-    return (carried + _ulps(0.5, logarithm * exponent)) * y.abs() * math.log(2) + _ulps(2, y)
+    return (carried + _ulps(0, logarithm * exponent)) * y.abs() * math.log(2) + _ulps(2, y)
 
 
 #: From the result and the arguments, the largest error of the GPU's float32 approximations, as
@@ -63,7 +64,7 @@ USUAL_ON_A_GPU = (f.EXP,)
 
 def approximation(function: Function, operands: Sequence[Tensor], value: Tensor) -> Error:
     bound = finite(FAST[function](value, *operands)) * value.isfinite()
-    if function.is_short:
+    if function is f.POW and function.is_short:  # the fast log2 of a power of two is not exact
         bound = bound.masked_fill(function.is_short(*operands), 0)
     return Error.systematic(bound.copysign(value) / _BOUND)
 

@@ -136,8 +136,8 @@ def share_of_bound(function, result, *arguments):
     wide = [x.double() for x in arguments]
     true = function.float64(*wide)
     error, bound = (result - true).abs(), FAST[function](true, *wide)
-    if function.is_short:  # where the budget takes it to be exact
-        assert not error[function.is_short(*wide)].gt(2.0**-40 * true.abs().max()).any()
+    if function is f.POW:  # where the budget takes it to be exact
+        assert (error < true * 2.0**-40)[function.is_short(*wide)].all()
     return float((error / bound).nan_to_num(0, math.inf).max())
 
 
@@ -149,7 +149,7 @@ def test_every_float32_keeps_to_the_documented_bound(kernels, name):
         for part in floats_between(low, high)
         for x in (part, -part)[: 1 + signed]
     ]
-    assert 0.25 < max(shares) <= 1
+    assert (0.01 if name == "tanh" else 0.25) < max(shares) <= 1  # older GPUs set the bound of tanh
 
 
 @pytest.mark.parametrize(("name", "function"), [("divide", f.DIVIDE), ("pow", f.POW)])
@@ -184,5 +184,5 @@ def test_a_compiled_quantizer_at_full_size(name):
 
     x = normal(4096, 4096).to(BRAIN)
     result = accuracy.compare(fn, x, backends={"compiled": "inductor", "skips": torch.clone})
-    assert [m.verdict for m in result.values() if not m.ok] == ["inaccurate"], result
+    assert [m.verdict for m in result.values() if not m.ok] == ["inaccurate"], str(result)
     assert result["compiled"].ok
