@@ -363,7 +363,7 @@ class Hearing:
 
     def _by_tests(self) -> Verdict:
         if self._miscoded.count:
-            reason = f"{self._share(self._miscoded.count)} another code than the one right one"
+            reason = f"{self._share(self._miscoded.count)} the wrong code"
             return _failure("inaccurate", reason, "element", self._miscoded)
         beyond, found = self._weighing.beyond, self._weighing.evidence.finding()
         if beyond.count:

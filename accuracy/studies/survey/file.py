@@ -53,7 +53,7 @@ def require_same_selection(
         kept = {name: value for name, value in chosen.items() if name != "optional"}
         if earlier.complete:  # it is measured afresh, so the code may be new
             kept |= {"backends": [label for label, _ in kept["backends"]]}
-            kept |= {"cases": bool(kept["cases"]), "limits": None}
+            kept |= {"cases": bool(kept["cases"]), "limits": None, "casts": None}
         return kept
 
     old: dict[str, Any] = {"numerics": {}} | earlier.selection
