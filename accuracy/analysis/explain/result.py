@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING
 
 from accuracy.tables import html_table, printable, text_table
+from accuracy.verdict.modules import Modules
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -78,6 +79,8 @@ class Explanation:
     amplifier: StepError | None = None
     #: None unless fn has layers that work in less than float32.
     advice: Advice | None = None
+    #: Empty unless fn is a module, and the backend's modules can be seen.
+    modules: Modules = Modules()  # noqa: RUF009
 
     def __iter__(self) -> Iterator[StepError]:
         return iter(self.steps)

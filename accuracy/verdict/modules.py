@@ -1,0 +1,111 @@
+"""The verdicts on a model's module calls, each on the operands that it really got."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, overload
+
+from accuracy.gate import OK
+from accuracy.tables import html_table, printable, text_table
+from accuracy.verdict.deferred import Deferred
+from accuracy.verdict.results import Cause
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SHOWN = ("path", "kind", "direction", "verdict", "cause", "error", "max_ulp")
+_COLUMNS = (*_SHOWN, "ok", "depth", "dtype", "smallest", "largest", "reason")
+_MOST_SHOWN = 12
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleCall:
+    """The verdict on a module's own code in one call: on what it handed to its children and what
+    it returned, with its operands and its children's results taken as they really were."""
+
+    #: As in `fn.named_modules()`, so the model itself has "".
+    path: str
+    #: The name of its class in `fn`.
+    kind: str
+    #: "forward" or "backward".
+    direction: str
+    verdict: str
+    reason: str = ""
+    #: The RMS error over the RMS of the true values, in its worst tensor. It is inf for a wrong
+    #: NaN or infinity, and NaN where it could not be measured.
+    error: float = 0.0
+    max_ulp: float = 0.0
+    #: That of its first float result, and the range of that result's finite nonzero magnitudes.
+    dtype: str = ""
+    smallest: float = math.nan
+    largest: float = math.nan
+    #: Whether it fails only where eager does on the same operands, and by about as much.
+    shared: bool = False
+    #: They are sought only where the verdict is not ok.
+    causes: Deferred[tuple[Cause, ...]] = Deferred(tuple)  # noqa: RUF009
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict in OK
+
+    @property
+    def cause(self) -> str | None:
+        """The name of the first cause."""
+        return self.causes[0].name if self.causes else None
+
+    @property
+    def depth(self) -> int:
+        """How many modules it lies in."""
+        return self.path.count(".") + bool(self.path)
+
+    @property
+    def place(self) -> str:
+        """Words that name it in a sentence."""
+        name = f"{self.path or 'the model itself'} ({self.kind})"
+        return f"the backward pass of {name}" if self.direction == "backward" else name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Modules(Sequence[ModuleCall]):
+    """A row for each module call, in the order in which they finish."""
+
+    rows: tuple[ModuleCall, ...] = ()
+
+    @overload
+    def __getitem__(self, index: int) -> ModuleCall: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[ModuleCall]: ...
+    def __getitem__(self, index: int | slice) -> ModuleCall | Sequence[ModuleCall]:
+        return self.rows[index]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to_frame(self) -> pd.DataFrame:
+        import pandas as pd
+
+        cells = [[getattr(row, name) for name in _COLUMNS] for row in self]
+        return pd.DataFrame(cells, columns=list(_COLUMNS))
+
+    def _title(self) -> str:
+        counts = Counter(row.verdict for row in self)
+        title = f"{len(self)} module calls"
+        title += f": {', '.join(f'{n} {verdict}' for verdict, n in counts.items())}" * bool(self)
+        return title + f". The {_MOST_SHOWN} that matter most:" * (len(self) > _MOST_SHOWN)
+
+    def _cells(self) -> list[list[object]]:
+        ranked = sorted(self, key=lambda row: (row.ok, -row.error if row.ok else 0))
+        shown = ranked[:_MOST_SHOWN]
+        return [[getattr(row, name) for name in _SHOWN] for row in self if row in shown]
+
+    def __repr__(self) -> str:
+        return printable(f"{self._title()}\n{text_table(_SHOWN, self._cells())}")
+
+    def _repr_html_(self) -> str:
+        return html_table(_SHOWN, self._cells(), self._title())
