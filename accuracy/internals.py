@@ -210,3 +210,22 @@ def without_override(function: Any) -> Callable[..., Any]:
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def dispatch_modes() -> list[Any]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `torch.compile` made it. `torch.compiler.disable` leaves the same mark, and one more."""
+    marked = hasattr(function, "_torchdynamo_orig_callable")
+    return marked and not getattr(function, "_torchdynamo_disable", False)
+
+
+def compiles_its_hooks(module: torch.nn.Module) -> bool:
+    """As after `module.compile()`."""
+    return getattr(module, "_compiled_call_impl", None) is not None
