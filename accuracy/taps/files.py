@@ -11,7 +11,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,7 @@ def read_capture(path: str | os.PathLike[str]) -> list[Transcript[Tensor]]:
         whole = _parsed(Path(path).resolve(), json.loads(metadata["index"]))
         for key in {x.key for x in whole.sightings}:
             whole.read(key)
-        return _by_call(whole)
+        return whole.by_call()
     except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
         raise _damaged(path, error) from error
 
@@ -143,26 +143,3 @@ def _parsed(path: Path, index: dict[str, Any]) -> Transcript[Tensor]:
 
     weights = {name: Weight(*map(tuple, x)) for name, x in index["weights"].items()}
     return Transcript(read, [Call(*x) for x in index["calls"]], sightings, weights)
-
-
-def _by_call(whole: Transcript[Tensor]) -> list[Transcript[Tensor]]:
-    starts = [place for place, call in enumerate(whole.calls) if call.parent is None]
-    if starts[:1] != [0]:
-        raise ValueError("it holds no call of a model")
-
-    def part(start: int, stop: int) -> Transcript[Tensor]:
-        calls = [
-            call if call.parent is None else replace(call, parent=call.parent - start)
-            for call in whole.calls[start:stop]
-        ]
-        if any(not 0 <= (call.parent or 0) < place for place, call in enumerate(calls) if place):
-            raise ValueError("its calls do not lie one inside another")
-        # A parameter's gradient is the sum over the calls, and so belongs to none of several.
-        sightings = [
-            replace(x, call=x.call - start)
-            for x in whole.sightings
-            if start <= x.call < stop and (x.role != "parameter" or len(starts) == 1)
-        ]
-        return replace(whole, calls=calls, sightings=sightings)
-
-    return [part(*span) for span in zip(starts, [*starts[1:], len(whole.calls)], strict=True)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -83,7 +83,7 @@ class _Tap:
                 if id(weight) not in self.followed:
                     self.followed.add(id(weight))
                     self._follow(call, "parameter", name, weight)
-        self._see_all(call, "operand", {**dict(enumerate(args)), **kwargs})
+        self._see_all(call, "operand", named_arguments(args, kwargs))
         return args, kwargs
 
     def leave(self, module: nn.Module, args: Any, result: Any) -> Any:
@@ -94,12 +94,12 @@ class _Tap:
             # The logits' gradient from the caller is then apart from that through the loss.
             view = partial(_with_views, views={})
             result = internals.tree_map_only(Tensor, view, result)
-        self._see_all(call, "result", result)
+        self._see_all(call, "result", named_tensors(result))
         return result
 
-    def _see_all(self, call: int, role: Role, tree: Any) -> None:
+    def _see_all(self, call: int, role: Role, tensors: Iterable[tuple[str, Tensor]]) -> None:
         followed = set()
-        for name, tensor in named_tensors(tree):
+        for name, tensor in tensors:
             if self._see(call, role, name, tensor) and id(tensor) not in followed:
                 followed.add(id(tensor))
                 self._follow(call, role, name, tensor)
@@ -137,6 +137,10 @@ def named_tensors(tree: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
         items = [(entry.name, getattr(tree, entry.name, None)) for entry in fields(tree)]
     for key, item in items:
         yield from named_tensors(item, f"{name}.{key}" if name else str(key))
+
+
+def named_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    return named_tensors({**dict(enumerate(args)), **kwargs})
 
 
 def _with_views(tree: Any, views: dict[int, Tensor]) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Generic, Literal, TypeVar
 
 import torch
@@ -82,6 +84,30 @@ class Transcript(Generic[T]):
         """The sightings of the first call of the model itself."""
         wanted = 0, role, gradients
         return [x for x in self.sightings if (x.call, x.role, x.is_gradient) == wanted]
+
+    def by_call(self) -> list[Transcript[T]]:
+        """A transcript for each call of the model itself."""
+        starts = [place for place, call in enumerate(self.calls) if call.parent is None]
+        if starts[:1] != [0]:
+            raise ValueError("it holds no call of a model")
+        # A parameter's gradient is the sum over the calls, and so belongs to none of several.
+        summed = len({bisect(starts, x.call) for x in self.sightings if x.is_gradient}) > 1
+
+        def part(start: int, stop: int) -> Transcript[T]:
+            calls = [
+                call if call.parent is None else replace(call, parent=call.parent - start)
+                for call in self.calls[start:stop]
+            ]
+            if any(not 0 <= (x.parent or 0) < place for place, x in enumerate(calls) if place):
+                raise ValueError("its calls do not lie one inside another")
+            sightings = [
+                replace(x, call=x.call - start)
+                for x in self.sightings
+                if start <= x.call < stop and not (summed and x.role == "parameter")
+            ]
+            return replace(self, calls=calls, sightings=sightings)
+
+        return [part(*span) for span in pairwise([*starts, len(self.calls)])]
 
 
 def weights_of(model: nn.Module) -> dict[str, Weight]:

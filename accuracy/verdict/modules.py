@@ -42,7 +42,8 @@ class ModuleCall:
     dtype: str = ""
     smallest: float = math.nan
     largest: float = math.nan
-    #: Whether it fails only where eager does on the same operands, and by about as much.
+    #: Whether it is beyond the budget only where eager is too, and by about as much. If that
+    #: costs the tensor no more than a few roundings, it is `within_budget` all the same.
     shared: bool = False
     #: They are sought only where the verdict is not ok.
     causes: Deferred[tuple[Cause, ...]] = Deferred(tuple)  # noqa: RUF009

@@ -1,0 +1,105 @@
+"""The trial of one boundary, and what is kept of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from accuracy.analysis.trial import Trial
+from accuracy.backends.running import Run
+from accuracy.floats import dtype_name, format_of
+from accuracy.oracle.program import Program
+from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.truth.api import Oracle
+
+LABEL = "the module"
+#: A weakness that eager shares does no harm if it costs the whole tensor at most so many ε. The
+#: left tail of `gelu` is far off, and is nothing beside the other values.
+_HARMLESS = 2.0
+#: A score that has this added to it has no weight left, so any lower number masks as well.
+_MASKS = -1e4
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str
+    reason: str = ""
+    error: float = 0.0
+    max_ulp: float = 0.0
+    shared: bool = False
+    #: It is an infinity only because the true value is beyond the format's range.
+    overflows: bool = False
+    #: It is `fn`'s additive mask with another number for what is masked.
+    is_mask: bool = False
+
+    @property
+    def fails(self) -> bool:
+        return self.verdict in ("inaccurate", "wrong")
+
+
+def trial_of(program: Program, run: Run, oracle: Oracle, *, with_eager: bool) -> Trial:
+    runs = {LABEL: run}
+    if with_eager:
+        try:
+            program = replace(program, result=program.replay()[0])
+            runs = {"eager": replace(run, output=program.result), **runs}
+        except (RuntimeError, IndexError) as error:  # the backend's integers may be out of range
+            raise_if_out_of_memory(error, "a module of fn")
+    return Trial(program, runs, oracle, program.arguments(), {}, {})
+
+
+def finding_of(program: Program, run: Run, oracle: Oracle) -> Finding:
+    """Eager runs only where the result fails, to see whether it does so too."""
+    trial = trial_of(program, run, oracle, with_eager=False)
+    trial.judge([LABEL])
+    (verdict,), (summary,) = trial.verdicts[LABEL], trial.summaries[LABEL]
+    error = max_ulp = math.nan
+    if summary is not None:
+        error, max_ulp = 10 ** min(-summary.snr_db / 20, 300), summary.max_ulp
+        if summary.special_mismatches:
+            error = math.inf
+        elif program.outputs[0].is_discrete:
+            error = 1 - summary.correctly_rounded
+    finding = Finding(verdict.name, verdict.reason, error, max_ulp)
+    if not finding.fails or verdict.test in ("shape", "dtype"):
+        return finding
+    trial = trial_of(program, run, oracle, with_eager=True)
+    if "eager" in trial.outputs and _mask_alike(run.output, trial.outputs["eager"][0]):
+        return Finding("accurate", is_mask=True)
+    if not trial.is_excused(LABEL):
+        return finding
+    if verdict.name == "inaccurate" and error <= _HARMLESS * format_of(_dtype(program)).epsilon:
+        reason = f"it has only a weakness that eager has too, and a slight one ({verdict.reason})"
+        return replace(finding, verdict="within_budget", reason=reason, shared=True)
+    return replace(finding, shared=True)
+
+
+def overflow_of(program: Program, run: Run, oracle: Oracle, *, masks: bool) -> Finding | None:
+    """An infinity may be a correctly rounded result, but what goes on from it is lost.
+
+    With `masks`, negative ones do not count: a mask of the lowest number overflows to those.
+    """
+    output = run.output
+    true = trial_of(program, run, oracle, with_eager=False).truth.whole()[0].value
+    lost = output.isinf() & true.isfinite().to(output.device)
+    if not lost.any() or (masks and bool((output[lost] < 0).all())):
+        return None
+    reason = (
+        f"{int(lost.sum())} of {lost.numel()} elements overflow {dtype_name(output.dtype)} on the "
+        f"way to the result, with true values up to {float(true[lost.to(true.device)].abs().max()):.3g}"
+    )
+    return Finding("wrong", reason, math.inf, math.inf, overflows=True)
+
+
+def _dtype(program: Program) -> torch.dtype:
+    return program.outputs[0].dtype
+
+
+def _mask_alike(a: Tensor, b: Tensor) -> bool:
+    if not a.is_floating_point() or a.itemsize == 1 or a.shape != b.shape:
+        return False
+    floor = _MASKS * (1 - 2**-7)  # as bfloat16 holds it
+    return bool((((a <= floor) & (b <= floor)) | ((a == 0) & (b == 0))).all())

@@ -1,0 +1,82 @@
+"""A recording of a model, with the refs that cross its modules' boundaries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from accuracy import internals
+from accuracy.oracle.program import Program, Ref, Step
+from accuracy.oracle.recording.operators import Operators
+from accuracy.oracle.recording.trace import Trace
+from accuracy.taps.hooks import tapped
+from accuracy.taps.transcript import Transcript
+
+
+@dataclass(frozen=True)
+class Mark:
+    ref: Ref
+    #: The number of steps that had been recorded by then.
+    time: int
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    program: Program
+    transcript: Transcript[Mark]
+    #: For each computed ref, the number of steps before its own.
+    times: dict[Ref, int]
+
+    @cached_property
+    def makers(self) -> dict[Ref, Step]:
+        return {ref: step for step in self.program.steps for ref in step.outputs}
+
+    @cached_property
+    def readers(self) -> dict[Ref, list[Step]]:
+        """Of every ref that the outputs depend on."""
+        found: dict[Ref, list[Step]] = {ref: [] for ref in self.program.outputs}
+        for step in self.program.steps:
+            for ref in step.operands:
+                found.setdefault(ref, []).append(step)
+        return found
+
+
+def outline_of(model: nn.Module, recording: Callable[[], Program], *, gradients: bool) -> Outline:
+    """`recording` records a function that calls `model`. It may run that more than once."""
+    marks: list[Mark] = []
+    transcript = Transcript(marks.__getitem__)
+    traces: list[Trace] = []
+
+    def begin(module: nn.Module, args: object) -> None:
+        if (trace := _active_trace()) and [trace] != traces:
+            traces[:] = [trace]
+            transcript.calls.clear()
+            transcript.sightings.clear()
+
+    def keep(tensor: Tensor) -> int | None:
+        if (trace := _active_trace()) is None:
+            return None
+        with trace.paused():
+            marks.append(Mark(trace.read(tensor), len(trace.steps)))
+        return len(marks) - 1
+
+    with (
+        tapped(model, transcript, keep, gradients=gradients),
+        model.register_forward_pre_hook(begin, prepend=True),
+    ):
+        program = recording()
+    steps = traces[0].steps if traces else []
+    times = {ref: time for time, step in enumerate(steps) for ref in step.outputs}
+    known = all(step.outputs[0] in times for step in program.steps)
+    return Outline(program, transcript.by_call()[0] if traces and known else _NOTHING, times)
+
+
+_NOTHING: Transcript[Mark] = Transcript(list[Mark]().__getitem__)
+
+
+def _active_trace() -> Trace | None:
+    modes = (mode for mode in internals.dispatch_modes() if isinstance(mode, Operators))
+    return next((mode.trace for mode in modes), None)

@@ -1,0 +1,107 @@
+"""A function that also returns its gradients, so that they are judged like any other output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accuracy import internals
+from accuracy.backends.prepared import Failed
+from accuracy.errors import AccuracyError, describe
+from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.taps.hooks import named_arguments, named_tensors
+
+
+class WithGradients(nn.Module):
+    """Returns `{"result": fn(...), "grad": {name: gradient}}`.
+
+    `upstream` has gradients by the names of tensors in the result. `inputs` are names of the
+    arguments' tensors, and `weights` has parameters by the names under which to return them.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        upstream: Mapping[str, Tensor],
+        inputs: Sequence[str],
+        weights: Mapping[str, Tensor],
+    ) -> None:
+        super().__init__()
+        self.fn, self.upstream, self.inputs, self.weights = fn, upstream, inputs, weights
+        self.__name__ = getattr(fn, "__name__", type(fn).__name__)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        with torch.inference_mode(False), torch.enable_grad():
+            result, found = self.gradients(args, kwargs)
+        if not any(x is not None for _, x in found.values()):
+            raise Failed("its result has no gradient: autograd cannot follow it")
+        filled = {name: torch.zeros_like(x) if grad is None else grad for name, (x, grad) in found.items()}
+        return {"result": result, "grad": filled}
+
+    # Without a module's own call, so that the paths in a recording are those of `fn`.
+    __call__ = forward
+
+    def gradients(self, args: Any, kwargs: Any) -> tuple[Any, dict[str, tuple[Tensor, Tensor | None]]]:
+        given = dict(named_arguments(args, kwargs))
+        leaves = {id(given[name]): given[name].detach().requires_grad_() for name in self.inputs}
+        copies = {key: x.clone() for key, x in leaves.items()}  # which fn may write to
+        args, kwargs = internals.tree_map_only(Tensor, lambda x: copies.get(id(x), x), (args, kwargs))
+        result = self.fn(*args, **kwargs)
+        wanted = {f"input {name}": leaves[id(given[name])] for name in self.inputs} | dict(self.weights)
+        pulled = [
+            (x, self.upstream[name].to(x.device, x.dtype))
+            for name, x in named_tensors(result)
+            if name in self.upstream and x.requires_grad
+        ]
+        live = {name: x for name, x in wanted.items() if x.requires_grad}
+        found: Sequence[Tensor | None] = ()
+        if pulled and live:
+            outputs, pulls = zip(*pulled, strict=True)
+            found = torch.autograd.grad(outputs, list(live.values()), pulls, allow_unused=True)
+        by_name = dict(zip(live, found, strict=False))
+        return result, {name: (x, by_name.get(name)) for name, x in wanted.items()}
+
+
+def with_gradients(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], upstream: Mapping[str, Tensor] | None = None
+) -> WithGradients:
+    """For every float input and parameter that the result depends on. Without `upstream`, that is
+    drawn from a normal distribution, with a fixed seed."""
+    weights = dict(fn.named_parameters()) if isinstance(fn, nn.Module) else {}
+    given = named_arguments(args, kwargs)
+    inputs = [name for name, x in given if x.is_floating_point() or x.is_complex()]
+    drawn = _Drawn() if upstream is None else upstream
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        result = fn(*args, **kwargs)
+        if isinstance(drawn, _Drawn):
+            drawn.fill(result)
+        return result
+
+    try:
+        with isolated(fn, inputs=(args, kwargs)), torch.inference_mode(False), torch.enable_grad():
+            trial = WithGradients(noting, drawn, inputs, weights)
+            found = trial.gradients(*copy_inputs((tuple(args), dict(kwargs))))[1]
+    except Exception as error:
+        raise AccuracyError(f"fn or its backward pass raised {describe(error)}") from error
+    used = {name for name, (_, gradient) in found.items() if gradient is not None}
+    if not used:
+        raise AccuracyError(
+            "grad=True, but fn's result depends on no float input and no parameter that requires "
+            "a gradient"
+        )
+    inputs = [name for name in inputs if f"input {name}" in used]
+    return WithGradients(fn, dict(drawn), inputs, {k: x for k, x in weights.items() if k in used})
+
+
+class _Drawn(dict[str, Tensor]):
+    def fill(self, result: Any) -> None:
+        generator = torch.Generator().manual_seed(0)
+        for name, x in named_tensors(result):
+            if x.requires_grad:
+                wide = torch.complex64 if x.is_complex() else torch.float32
+                drawn = torch.randn(x.shape, generator=generator, dtype=wide, device="cpu")
+                self[name] = drawn.to(x.device, x.dtype)
