@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from accuracy.studies.survey.run import survey as survey
     from accuracy.studies.sweep.result import Sweep as Sweep
     from accuracy.studies.sweep.run import sweep as sweep
+    from accuracy.taps.files import capture as capture
     from accuracy.verdict.results import Comparison as Comparison
     from accuracy.verdict.results import Measurement as Measurement
 
@@ -60,6 +61,7 @@ _HOMES = {
     "Stress": "studies.stress.result",
     "UnknownValueError": "errors",
     "assert_accurate": "analysis.assertion",
+    "capture": "taps.files",
     "compare": "analysis.compare",
     "diagnose": "analysis.diagnose",
     "diff": "studies.diff",

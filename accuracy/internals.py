@@ -221,7 +221,7 @@ def dispatch_modes() -> list[Any]:
 
 
 def is_compiled(function: Any) -> bool:
-    """Whether `torch.compile` made it. `torch.compiler.disable` leaves the same mark, and one more."""
+    """Whether `torch.compile` made it. `torch.compiler.disable` leaves that mark too."""
     marked = hasattr(function, "_torchdynamo_orig_callable")
     return marked and not getattr(function, "_torchdynamo_disable", False)
 

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.analysis.compare import run_trial
+from accuracy.analysis.modules.findings import LABEL
+from accuracy.analysis.modules.inspection import Inspection
+from accuracy.analysis.modules.ruling import is_decisive, needs_of, with_modules
+from accuracy.analysis.runs import Runs
 from accuracy.analysis.trial import Trial
 from accuracy.backends.devices import device_of
 from accuracy.backends.running import Backend, resolve
@@ -19,8 +22,10 @@ from accuracy.floats import dtype_name
 from accuracy.metrics import absolute_error, ulp_error
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
+from accuracy.tables import printable
+from accuracy.verdict.modules import ModuleCall
 
-_SHOWN_INPUTS = 6
+_SHOWN_INPUTS, _SHOWN_MODULES = 6, 3
 
 
 def assert_accurate(
@@ -34,12 +39,15 @@ def assert_accurate(
     oracle: Any = "auto",
     casts: str = "auto",
     numerics: Any = None,
+    grad: bool = False,
+    paths: Mapping[str, str] | None = None,
 ) -> None:
     """Raise AssertionError, with the explanation, unless the backend's result is ok.
 
     `backend` is a name, a callable or a finished output. Unless `strict`, one other than eager
     also passes, with a warning, if it only fails where eager does, and by about as much. `max_ulp`
-    replaces the budget, and errors under `atol` are ignored.
+    replaces the budget, and errors under `atol` are ignored. Without those two, a port of a model
+    is judged module by module; see `compare` for that, and for `grad` and `paths`.
 
     >>> x = torch.tensor([1001.2, 1e20], dtype=torch.float64)
     >>> assert_accurate(torch.abs, x)
@@ -53,29 +61,71 @@ def assert_accurate(
     for name, limit in (("max_ulp", 0 if max_ulp is None else max_ulp), ("atol", atol)):
         if not isinstance(limit, Real) or not float(limit) >= 0:
             raise AccuracyError(f"{name} must be a number of at least 0, not {limit!r}")
-    chosen = one_backend(backend)
-    trial = run_trial(
-        fn,
-        inputs,
-        kwargs,
-        {chosen.label: chosen},
-        oracle,
-        casts,
-        numerics,
-        atol=atol,
-        max_ulp=max_ulp,
-    )
-    if trial.passes(chosen.label):
+    one = one_backend(backend)
+    label, chosen = one.label, resolve({one.label: one}, numerics)
+    # Limits of the caller's own speak of the outputs.
+    limits: dict[str, Any] = {
+        "atol": atol,
+        "max_ulp": max_ulp,
+        "by_module": not atol and max_ulp is None,
+    }
+    runs = Runs(fn, (inputs, kwargs), chosen, oracle, casts, grad=grad, paths=paths, **limits)
+    home = None, device_of((inputs, kwargs), fn)
+    is_eager = chosen[label].name == "eager" and chosen[label].device in home
+    inspection = runs.inspection(label) if limits["by_module"] else None
+    if inspection and strict and (weak := _first_weakness(inspection)):
+        raise AssertionError(describe_module(label, inspection, weak))
+    if inspection and is_decisive(inspection):
+        if inspection.culprit:
+            raise AssertionError(describe_module(label, inspection, inspection.culprit))
         return
-    measured = trial.comparison[chosen.label]
-    is_eager = chosen.name == "eager" and chosen.device in (None, device_of((inputs, kwargs), fn))
-    if strict or is_eager or not trial.is_excused(chosen.label):
-        raise AssertionError(describe_failure(trial, chosen.label))
+    trial = runs.trial
+    if trial.passes(label):
+        return
+    measured = trial.comparison[label]
+    if measured.verdict == "undecided" and is_eager:
+        inspection = runs.inspect_eager()
+    if measured.verdict == "undecided" and inspection:
+        if inspection.culprit is None:
+            return
+        if is_eager or not all(row.ok or row.shared for row in inspection.modules):
+            raise AssertionError(describe_module(label, inspection, inspection.culprit))
+        measured = with_modules(measured, inspection)
+    elif strict or is_eager or not trial.is_excused(label):
+        raise AssertionError(describe_failure(trial, label))
     warnings.warn(
-        f"{chosen.label} is {measured.verdict} ({measured.reason}), but passes because eager has "
+        f"{label} is {measured.verdict} ({measured.reason}), but passes because eager has "
         "the same weakness there; strict=True makes this a failure",
         stacklevel=2,
     )
+
+
+def _first_weakness(inspection: Inspection) -> ModuleCall | None:
+    """The culprit, or else a module that is ok only because eager is no better."""
+    culprit = inspection.culprit
+    if culprit and culprit.verdict != "undecided":
+        return culprit
+    return next((row for row in inspection.modules if row.shared), None)
+
+
+def describe_module(label: str, inspection: Inspection, row: ModuleCall) -> str:
+    """The module to blame, the worst element there, and the other modules that fail."""
+    verdict = "inaccurate" if row.ok else row.verdict
+    lines = [f"{label} is {verdict} in {row.place}: {row.reason}"]
+    target = inspection.rows[row]
+    if inspection.findings[target].overflows or row.verdict == "undecided":
+        lines += [f"  cause: {cause}" for cause in row.causes]
+    else:
+        with inspection.settings():
+            details = describe_failure(inspection.trial(target), LABEL).splitlines()[1:]
+        lines += [line for line in details if not line.startswith("  it is sound with")]
+        if needs := needs_of(inspection):
+            lines.append(f"  it is sound with {needs.spelling()}")
+    others = [x.place for x in inspection.modules if not x.ok and x is not row]
+    if others:
+        more = f" and {len(others) - _SHOWN_MODULES} more" * (len(others) > _SHOWN_MODULES)
+        lines.append(f"  also not ok: {', '.join(others[:_SHOWN_MODULES])}{more}")
+    return printable("\n".join(lines))
 
 
 def one_backend(backend: Any) -> Backend:

@@ -7,18 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from accuracy.analysis.seeking import is_small
+from accuracy.analysis.modules.ruling import with_modules
+from accuracy.analysis.runs import Runs
 from accuracy.analysis.trial import Access, Trial
-from accuracy.backends.devices import device_of
 from accuracy.backends.registry import DEFAULT_BACKENDS, optional_among
-from accuracy.backends.running import Ready, Run, prepare_backend, resolve
+from accuracy.backends.running import Run, resolve
 from accuracy.causes.probes import Arguments
-from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program, tensors_of
-from accuracy.oracle.recording.isolation import copy_inputs
-from accuracy.oracle.recording.recorder import record, same_values
-from accuracy.oracle.tiles.tiling import Tiling
-from accuracy.oracle.truth.api import check_options
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Comparison, Measurement
 
@@ -31,6 +26,8 @@ def compare(
     oracle: Any = "auto",
     casts: str = "auto",
     numerics: Any = None,
+    grad: bool = False,
+    paths: Mapping[str, str] | None = None,
 ) -> Comparison:
     """Run `fn` on each backend, and measure every result against the true value.
 
@@ -38,6 +35,10 @@ def compare(
     and finished outputs. Eager always runs. A backend that fails gets a verdict and a reason;
     only a mistake in the call raises. `numerics` declares what the backends are allowed: a
     `Numerics`, a name such as "tf32", or a mapping from labels to either.
+
+    If `fn` is a model, a backend that is a module with the same paths, or a file from `capture`,
+    is judged module by module. `paths` maps `fn`'s paths to the backend's where they differ. With
+    `grad`, the gradients of the float inputs and parameters are judged too.
 
     >>> import torch
     >>> x = torch.tensor([1001.2, 1e20], dtype=torch.float64)
@@ -47,11 +48,21 @@ def compare(
     >>> print(result["leaky"].causes[0])
     precision_leak: all 2 outputs equal the precise result rounded to float32
     """
-    comparison = run_trial(fn, inputs, kwargs, backends, oracle, casts, numerics).comparison
-    return replace(comparison, optional=optional_among(backends))
+    chosen = resolve(backends, numerics)
+    runs = Runs(fn, (inputs, kwargs), chosen, oracle, casts, grad=grad, paths=paths)
+    comparison = runs.trial.comparison
+    measured = {label: measurement_of(runs, label) for label in comparison}
+    return replace(comparison, measurements=measured, optional=optional_among(backends))
 
 
-@gradual_underflow()
+def measurement_of(runs: Runs, label: str) -> Measurement:
+    """With the verdicts on its modules. Eager's are judged only if its outputs are undecided."""
+    whole, inspection = runs.trial.comparison[label], runs.inspection(label)
+    if label == "eager" and whole.verdict == "undecided":
+        inspection = runs.inspect_eager()
+    return with_modules(whole, inspection) if inspection else whole
+
+
 def run_trial(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
@@ -60,28 +71,10 @@ def run_trial(
     oracle: Any,
     casts: str,
     numerics: Any = None,
-    **limits: Any,
 ) -> Trial:
-    """Record `fn` and run the backends. `limits` are the `atol` and `max_ulp` of a `Hearing`."""
-    check_options(oracle, casts)
+    """Record `fn` and run the backends, for the verdicts on their finished outputs."""
     chosen = resolve(backends, numerics)
-    program = record(fn, inputs, kwargs, casts)
-    if len(chosen) > 1:
-        Tiling(program)  # so that a refusal comes before a compiler has run
-    arguments = (inputs, dict(kwargs or {}))
-    readies, runs = {}, {}
-    for label, backend in chosen.items():
-        ready = readies[label] = prepare_backend(backend, fn, *arguments, program)
-        eager = label == "eager"
-        runs[label] = _run_eager(ready, arguments, program) if eager else ready.run(*arguments)
-    access = {
-        label: Access(ready.run, ready.backend.given)
-        for label, ready in readies.items()
-        if ready.backend.can_rerun
-    }
-    # Causes are found later, by when the caller may have changed its own tensors.
-    kept = copy_inputs(arguments) if is_small(program) else program.arguments(with_gradients=True)
-    return Trial(program, runs, oracle, kept, access, limits)
+    return Runs(fn, (inputs, kwargs), chosen, oracle, casts, by_module=False).trial
 
 
 @gradual_underflow()
@@ -106,28 +99,3 @@ def _rerun(run: Run, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
         return Run("ran", run.rerun(*inputs))
     except Exception:  # a probe that a backend refuses is no evidence
         return Run("error")
-
-
-def _run_eager(ready: Ready, arguments: Arguments, program: Program) -> Run:
-    """Recording turns off some of PyTorch's fast paths, so eager also runs unobserved."""
-    device = device_of(arguments, ready.fn).type
-    recorded = Run("ran", program.result, numerics=ready.backend.numerics, device=device)
-    if program.is_elementwise:
-        return recorded
-    run = ready.run(*arguments)
-    if run.status == "ran" and _same_outputs(run.output, program.result):
-        return replace(run, output=program.result)  # one copy is enough
-    try:
-        repeats = _same_outputs(record(ready.fn, *arguments).result, program.result)
-    except AccuracyError:
-        repeats = False
-    # A function that keeps state between calls has a precise result for its first call only.
-    return run if repeats else recorded
-
-
-def _same_outputs(first: Any, second: Any) -> bool:
-    a, b = tensors_of(first), tensors_of(second)
-    try:
-        return len(a) == len(b) and all(map(same_values, a, b))
-    except RuntimeError:  # sparse and nested tensors cannot be compared
-        return False

@@ -14,18 +14,21 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.taps.hooks import named_arguments, named_tensors
 
+#: From the named tensors of a result to the gradients of some of them.
+Upstream = Callable[[Sequence[tuple[str, Tensor]]], Mapping[str, Tensor]]
+
 
 class WithGradients(nn.Module):
     """Returns `{"result": fn(...), "grad": {name: gradient}}`.
 
-    `upstream` has gradients by the names of tensors in the result. `inputs` are names of the
+    `upstream` has the gradient, if any, of each tensor in the result. `inputs` are names of the
     arguments' tensors, and `weights` has parameters by the names under which to return them.
     """
 
     def __init__(
         self,
         fn: Callable[..., Any],
-        upstream: Mapping[str, Tensor],
+        upstream: Mapping[str, Tensor | None],
         inputs: Sequence[str],
         weights: Mapping[str, Tensor],
     ) -> None:
@@ -38,23 +41,34 @@ class WithGradients(nn.Module):
             result, found = self.gradients(args, kwargs)
         if not any(x is not None for _, x in found.values()):
             raise Failed("its result has no gradient: autograd cannot follow it")
-        filled = {name: torch.zeros_like(x) if grad is None else grad for name, (x, grad) in found.items()}
+        filled = {
+            name: torch.zeros_like(x) if grad is None else grad for name, (x, grad) in found.items()
+        }
         return {"result": result, "grad": filled}
 
     # Without a module's own call, so that the paths in a recording are those of `fn`.
     __call__ = forward
 
-    def gradients(self, args: Any, kwargs: Any) -> tuple[Any, dict[str, tuple[Tensor, Tensor | None]]]:
+    def gradients(
+        self, args: Any, kwargs: Any
+    ) -> tuple[Any, dict[str, tuple[Tensor, Tensor | None]]]:
         given = dict(named_arguments(args, kwargs))
         leaves = {id(given[name]): given[name].detach().requires_grad_() for name in self.inputs}
         copies = {key: x.clone() for key, x in leaves.items()}  # which fn may write to
-        args, kwargs = internals.tree_map_only(Tensor, lambda x: copies.get(id(x), x), (args, kwargs))
+        args, kwargs = internals.tree_map_only(
+            Tensor, lambda x: copies.get(id(x), x), (args, kwargs)
+        )
         result = self.fn(*args, **kwargs)
-        wanted = {f"input {name}": leaves[id(given[name])] for name in self.inputs} | dict(self.weights)
+        wanted = {f"input {name}": leaves[id(given[name])] for name in self.inputs} | dict(
+            self.weights
+        )
+        returned = dict(named_tensors(result))
+        if returned.keys() != self.upstream.keys():  # another kind of container
+            returned = dict(zip(self.upstream, returned.values(), strict=False))
         pulled = [
-            (x, self.upstream[name].to(x.device, x.dtype))
-            for name, x in named_tensors(result)
-            if name in self.upstream and x.requires_grad
+            (x, pull.to(x))
+            for name, x in returned.items()
+            if (pull := self.upstream[name]) is not None and x.requires_grad
         ]
         live = {name: x for name, x in wanted.items() if x.requires_grad}
         found: Sequence[Tensor | None] = ()
@@ -66,42 +80,46 @@ class WithGradients(nn.Module):
 
 
 def with_gradients(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], upstream: Mapping[str, Tensor] | None = None
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    upstream: Upstream | None,
 ) -> WithGradients:
-    """For every float input and parameter that the result depends on. Without `upstream`, that is
-    drawn from a normal distribution, with a fixed seed."""
+    """For every float input and parameter that the result depends on. Without `upstream`, the
+    result's gradients are drawn from a normal distribution, with a fixed seed."""
     weights = dict(fn.named_parameters()) if isinstance(fn, nn.Module) else {}
     given = named_arguments(args, kwargs)
     inputs = [name for name, x in given if x.is_floating_point() or x.is_complex()]
-    drawn = _Drawn() if upstream is None else upstream
+    pulls: dict[str, Tensor | None] = {}
 
     def noting(*args: Any, **kwargs: Any) -> Any:
         result = fn(*args, **kwargs)
-        if isinstance(drawn, _Drawn):
-            drawn.fill(result)
+        tensors = list(named_tensors(result))
+        chosen = (upstream or _drawn)(tensors)
+        pulls.update((name, chosen[name].to(x) if name in chosen else None) for name, x in tensors)
         return result
 
     try:
         with isolated(fn, inputs=(args, kwargs)), torch.inference_mode(False), torch.enable_grad():
-            trial = WithGradients(noting, drawn, inputs, weights)
-            found = trial.gradients(*copy_inputs((tuple(args), dict(kwargs))))[1]
+            arguments = copy_inputs((tuple(args), dict(kwargs)))
+            found = WithGradients(noting, pulls, inputs, weights).gradients(*arguments)[1]
     except Exception as error:
         raise AccuracyError(f"fn or its backward pass raised {describe(error)}") from error
     used = {name for name, (_, gradient) in found.items() if gradient is not None}
     if not used:
         raise AccuracyError(
-            "grad=True, but fn's result depends on no float input and no parameter that requires "
-            "a gradient"
+            "there is no gradient to judge: fn's result depends on no float input, and on no "
+            "parameter that requires one"
         )
     inputs = [name for name in inputs if f"input {name}" in used]
-    return WithGradients(fn, dict(drawn), inputs, {k: x for k, x in weights.items() if k in used})
+    return WithGradients(fn, pulls, inputs, {k: x for k, x in weights.items() if k in used})
 
 
-class _Drawn(dict[str, Tensor]):
-    def fill(self, result: Any) -> None:
-        generator = torch.Generator().manual_seed(0)
-        for name, x in named_tensors(result):
-            if x.requires_grad:
-                wide = torch.complex64 if x.is_complex() else torch.float32
-                drawn = torch.randn(x.shape, generator=generator, dtype=wide, device="cpu")
-                self[name] = drawn.to(x.device, x.dtype)
+def _drawn(results: Sequence[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def like(x: Tensor) -> Tensor:
+        dtype = torch.complex64 if x.is_complex() else torch.float32
+        return torch.randn(x.shape, generator=generator, dtype=dtype, device="cpu")
+
+    return {name: like(x) for name, x in results if x.requires_grad}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.processwide import shared
+from accuracy.taps.files import Capture, is_capture
 
 __all__ = ["Backend", "Ready", "Run", "Skipped", "prepare_backend", "resolve", "run_backend"]
 
@@ -273,7 +275,7 @@ def resolve(backends: Any, numerics: Any = None) -> dict[str, Backend]:
     >>> list(resolve({"mine": torch.exp, "gpu": "inductor:cuda"}))
     ['eager', 'mine', 'gpu']
     """
-    if isinstance(backends, str | Backend) or callable(backends):
+    if isinstance(backends, str | os.PathLike | Backend) or callable(backends):
         backends = [backends]
     if isinstance(backends, Mapping):
         pairs = list(backends.items())
@@ -309,8 +311,8 @@ def resolve(backends: Any, numerics: Any = None) -> dict[str, Backend]:
 def _label_of(given: Any) -> str:
     if isinstance(given, Backend):
         return given.label
-    if isinstance(given, str):
-        return given
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
     if callable(given):
         return getattr(given, "__name__", type(given).__name__).strip("<>")
     raise AccuracyError(
@@ -324,6 +326,8 @@ def _backend(label: Any, given: Any) -> Backend:
         raise AccuracyError(f"the backend label {label!r} is not a string; use one")
     if isinstance(given, Backend):
         return replace(given, label=label)
+    if isinstance(given, str | os.PathLike) and is_capture(given):
+        return Backend(label, given=Capture(os.fspath(given)))
     if not isinstance(given, str):
         numeric = Tensor | np.ndarray | np.generic | int | float | complex
         if not callable(given) and not any(

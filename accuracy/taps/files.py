@@ -11,7 +11,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,13 @@ from accuracy.taps.shelf import Shelf
 from accuracy.taps.transcript import Call, Sighting, Transcript, Weight
 
 _FORMAT, _VERSION = "accuracy-capture", 1
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A capture's file, given as a backend."""
+
+    path: str
 
 
 @contextmanager
@@ -57,6 +64,7 @@ def _write(transcript: Transcript[Tensor], data: list[Tensor], target: Path) -> 
     index = json.dumps(
         {
             "torch": torch.__version__,
+            "devices": sorted(transcript.devices),
             "calls": [astuple(call) for call in transcript.calls],
             "sightings": [
                 vars(x) | {"dtype": str(x.dtype).removeprefix("torch.")}
@@ -79,12 +87,12 @@ def _checksum(data: Tensor) -> int:
 
 
 def is_capture(path: str | os.PathLike[str]) -> bool:
-    """Whether a file says that it is one, damaged or not."""
+    """Whether a file says that it is one, or is named like one and cannot be read."""
     try:
         with safe_open(path, "pt") as file:
             return (file.metadata() or {}).get("format") == _FORMAT
-    except (OSError, SafetensorError):
-        return False
+    except (OSError, SafetensorError, ValueError):
+        return os.fspath(path).endswith(".safetensors")
 
 
 def read_capture(path: str | os.PathLike[str]) -> list[Transcript[Tensor]]:
@@ -142,4 +150,5 @@ def _parsed(path: Path, index: dict[str, Any]) -> Transcript[Tensor]:
             raise _damaged(path, error) from error
 
     weights = {name: Weight(*map(tuple, x)) for name, x in index["weights"].items()}
-    return Transcript(read, [Call(*x) for x in index["calls"]], sightings, weights)
+    calls = [Call(*x) for x in index["calls"]]
+    return Transcript(read, calls, sightings, weights, set(index["devices"]))

@@ -121,6 +121,7 @@ class _Tap:
             if key is not None:
                 sighting = Sighting(call, role, name, is_gradient, tuple(x.shape), x.dtype, key)
                 self.transcript.sightings.append(sighting)
+                self.transcript.devices.add(x.device.type)
         return key is not None
 
 

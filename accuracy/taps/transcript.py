@@ -71,6 +71,8 @@ class Transcript(Generic[T]):
     calls: list[Call] = field(default_factory=list)
     sightings: list[Sighting] = field(default_factory=list)
     weights: dict[str, Weight] = field(default_factory=dict)
+    #: The types of device that its tensors were on.
+    devices: set[str] = field(default_factory=set)
 
     def around(self, call: int | None) -> list[int]:
         """A call, and then those that it lies in."""

@@ -86,6 +86,8 @@ class Measurement:
     needs: Deferred[Numerics | None] = Deferred(lambda: None)  # noqa: RUF009
     #: What `output` was measured against, in the same structure.
     precise: Any = None
+    #: A row for each module call, if it was judged module by module. It is not stored.
+    modules: Any = field(default=(), metadata={"stored": False})
     #: For one output, a mask of the elements that fail one by one, if any do. It is not stored.
     failing: Any = field(default=None, metadata={"stored": False})
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING
 
 from accuracy.tables import html_table, printable, text_table
+from accuracy.verdict.deferred import Deferred
 from accuracy.verdict.modules import Modules
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class StepError:
     """
 
     index: int
+    #: Empty if the module at fault is known, but not which of its steps.
     op: str
     module: str
     source: str
@@ -45,7 +47,7 @@ class StepError:
         """The operator, with its module and line."""
         module = f" in {self.module}" if self.module else ""
         source = f" ({os.path.basename(self.source)})" if self.source else ""
-        return f"{self.op}{module}{source}"
+        return f"{self.op}{module}{source}" if self.op else self.module
 
 
 @dataclass(frozen=True)
@@ -70,17 +72,18 @@ class Explanation:
     """Where a backend's error enters. `reason` says it in words, or why there is no culprit."""
 
     backend: str
-    reason: str
+    reason: Deferred[str] = Deferred(str)  # noqa: RUF009
     #: The RMS error of the outputs over the RMS of their true values.
-    error: float = math.nan
-    steps: tuple[StepError, ...] = ()
-    culprit: StepError | None = None
+    error: Deferred[float] = Deferred(lambda: math.nan)  # noqa: RUF009
+    #: For a port, only those of the module at fault.
+    steps: Deferred[tuple[StepError, ...]] = Deferred(tuple)  # noqa: RUF009
+    culprit: Deferred[StepError | None] = Deferred(lambda: None)  # noqa: RUF009
     #: A later step that magnifies the culprit's error, as a cancelling subtraction does.
-    amplifier: StepError | None = None
+    amplifier: Deferred[StepError | None] = Deferred(lambda: None)  # noqa: RUF009
     #: None unless fn has layers that work in less than float32.
-    advice: Advice | None = None
+    advice: Deferred[Advice | None] = Deferred(lambda: None)  # noqa: RUF009
     #: Empty unless fn is a module, and the backend's modules can be seen.
-    modules: Modules = Modules()  # noqa: RUF009
+    modules: Deferred[Modules] = Deferred(Modules)  # noqa: RUF009
 
     def __iter__(self) -> Iterator[StepError]:
         return iter(self.steps)
@@ -112,17 +115,32 @@ class Explanation:
         ]
 
     def _notes(self) -> list[str]:
-        notes = [f"{self.backend}: {self.reason}", *([str(self.advice)] if self.advice else [])]
+        notes = [f"{self.backend}: {self.reason}"]
+        if self._is_of_a_port:
+            return notes
+        notes += [str(self.advice)] if self.advice else []
         if len(self) > _MOST_SHOWN:
             notes.append(f"The {_MOST_SHOWN} steps of {len(self)} that matter most:")
         return notes
 
+    @property
+    def _is_of_a_port(self) -> bool:
+        """It then shows its modules, and not what would take the whole model to compute."""
+        return self.backend != "eager" and bool(self.modules)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
     def __repr__(self) -> str:
+        if self._is_of_a_port:
+            return printable("\n".join([*self._notes(), repr(self.modules)]))
         table = [text_table(_SHOWN, self._rows())] if self.steps else []
         return printable("\n".join([*self._notes(), *table]))
 
     def _repr_html_(self) -> str:
         notes = html_table(("explanation",), [[note] for note in self._notes()])
+        if self._is_of_a_port:
+            return notes + self.modules._repr_html_()
         return notes + (html_table(_SHOWN, self._rows()) if self.steps else "")
 
 

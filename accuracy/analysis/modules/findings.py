@@ -87,9 +87,10 @@ def overflow_of(program: Program, run: Run, oracle: Oracle, *, masks: bool) -> F
     lost = output.isinf() & true.isfinite().to(output.device)
     if not lost.any() or (masks and bool((output[lost] < 0).all())):
         return None
+    largest = float(true[lost.to(true.device)].abs().max())
     reason = (
         f"{int(lost.sum())} of {lost.numel()} elements overflow {dtype_name(output.dtype)} on the "
-        f"way to the result, with true values up to {float(true[lost.to(true.device)].abs().max()):.3g}"
+        f"way to the result, with true values up to {largest:.3g}"
     )
     return Finding("wrong", reason, math.inf, math.inf, overflows=True)
 

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
@@ -19,6 +20,7 @@ from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
+from accuracy.floats.numerics import Numerics
 from accuracy.oracle.limits import current_limits, using
 from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.room import NoRoom
@@ -58,12 +60,18 @@ class Inspection:
         self._is_finite = all(_is_finite(x) for _, x in outputs.values())
         for place, (name, tensor) in outputs.items():
             ref = outline.program.outputs[place]
-            seen = (x for x in boundaries if x.ref is ref and x.theirs.dtype.itemsize >= ref.dtype.itemsize)
+            seen = (
+                x
+                for x in boundaries
+                if x.ref is ref and x.theirs.dtype.itemsize >= ref.dtype.itemsize
+            )
             if tensor.numel() and not any(same_bits(self.read(x), tensor) for x in seen):
                 self._outputs[self._of_output(boundaries, ref, name, tensor)] = tensor
         self.boundaries = [*boundaries, *self._outputs]
 
-    def _of_output(self, boundaries: Sequence[Boundary], ref: Ref, name: str, x: Tensor) -> Boundary:
+    def _of_output(
+        self, boundaries: Sequence[Boundary], ref: Ref, name: str, x: Tensor
+    ) -> Boundary:
         """It belongs to the innermost call that made it, unless it was handed on from there."""
         time, starts = self.outline.times.get(ref, -1), {}
         for boundary in boundaries:
@@ -90,7 +98,9 @@ class Inspection:
         program, output = self.cutter.program(piece, self.read), self.read(target)
         wanted = program.outputs[0]
         # Inside a model a narrower tensor is judged by its values, which say whether it matters.
-        if target not in self._outputs and (wanted.is_discrete or output.itemsize <= wanted.dtype.itemsize):
+        if target not in self._outputs and (
+            wanted.is_discrete or output.itemsize <= wanted.dtype.itemsize
+        ):
             output = output.to(wanted.dtype)
         return program, Run("ran", output, numerics=self.run.numerics, device=self.run.device)
 
@@ -100,9 +110,11 @@ class Inspection:
         with using(self.limits), gradual_underflow():
             yield
 
-    def trial(self, target: Boundary) -> Trial:
+    def trial(self, target: Boundary, numerics: Numerics | None = None) -> Trial:
         with self.settings():
-            return trial_of(*self.case(target), self.oracle, with_eager=True)
+            program, run = self.case(target)
+            run = replace(run, numerics=numerics or run.numerics)
+            return trial_of(program, run, self.oracle, with_eager=True)
 
     # The findings
 
@@ -127,7 +139,11 @@ class Inspection:
         try:
             case = self.case(target, hidden)
             finding = finding_of(*case, self.oracle)
-            if finding.fails or target.ref in self.outline.program.outputs or _is_finite(case[1].output):
+            if (
+                finding.fails
+                or target.ref in self.outline.program.outputs
+                or _is_finite(case[1].output)
+            ):
                 return finding
             return overflow_of(*case, self.oracle, masks=self._is_finite) or finding
         except NoRoom:
@@ -149,7 +165,9 @@ class Inspection:
         joint = self._judge(target, self.hidden | between)
         if not joint.error * _UNDONE < min(found[target].error, max(failed[:-1])):
             return
-        readers = [x for x in found if between.intersection(self.cutter.piece(x, self.hidden).given)]
+        readers = [
+            x for x in found if between.intersection(self.cutter.piece(x, self.hidden).given)
+        ]
         self.hidden |= between
         for reader in readers:
             if reader not in self.hidden:
@@ -228,7 +246,11 @@ class Inspection:
         if seen.role == "parameter":
             return f"the gradient of {seen.name}"
         what = f"{seen.role} {seen.name}".strip()
-        whose = f"{what} of {self.outline.transcript.calls[seen.call].path}" if seen.is_inward else f"its {what}"
+        whose = (
+            f"{what} of {self.outline.transcript.calls[seen.call].path}"
+            if seen.is_inward
+            else f"its {what}"
+        )
         return f"the gradient of {whose}" if seen.is_gradient else whose
 
     def _causes(self, target: Boundary) -> tuple[Cause, ...]:

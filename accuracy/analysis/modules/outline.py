@@ -49,6 +49,7 @@ def outline_of(model: nn.Module, recording: Callable[[], Program], *, gradients:
     marks: list[Mark] = []
     transcript = Transcript(marks.__getitem__)
     traces: list[Trace] = []
+    marked: set[Ref] = set()
 
     def begin(module: nn.Module, args: object) -> None:
         if (trace := _active_trace()) and [trace] != traces:
@@ -60,7 +61,11 @@ def outline_of(model: nn.Module, recording: Callable[[], Program], *, gradients:
         if (trace := _active_trace()) is None:
             return None
         with trace.paused():
-            marks.append(Mark(trace.read(tensor), len(trace.steps)))
+            marks.append(Mark(ref := trace.read(tensor), len(trace.steps)))
+            marked.add(ref)
+            # A later view must come from this ref, and not be taken for an earlier one like it.
+            if not (contents := trace.memory.contents(tensor)).external:
+                contents.current = {k: x for k, x in contents.current.items() if x in marked}
         return len(marks) - 1
 
     with (

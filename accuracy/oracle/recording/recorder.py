@@ -67,12 +67,8 @@ def record(
     """
     if not callable(fn):
         raise AccuracyError(f"fn must be a function or a module, not {type(fn).__name__}")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise AccuracyError(
-            f"kwargs must be a dict of fn's keyword arguments, not {type(kwargs).__name__}"
-        )
     check_casts(casts)
-    session = _Session(fn, (tuple(inputs), dict(kwargs or {})), casts, writes, quick)
+    session = _Session(fn, (tuple(inputs), keywords_of(kwargs)), casts, writes, quick)
     try:
         program, trace = session.run()
     except _NeedsEager:
@@ -86,6 +82,14 @@ def record(
         definitions = Definitions(restating=True, dtypes=trace.definitions.dtypes)
         return _restated(replace(session, quick=False, definitions=definitions), program)
     return session.checked(program, trace)
+
+
+def keywords_of(kwargs: Any) -> dict[str, Any]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise AccuracyError(
+            f"kwargs must be a dict of fn's keyword arguments, not {type(kwargs).__name__}"
+        )
+    return dict(kwargs or {})
 
 
 def record_definition(

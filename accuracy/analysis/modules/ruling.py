@@ -1,0 +1,54 @@
+"""One verdict from those on a backend's modules and on its finished outputs."""
+
+from __future__ import annotations
+
+from accuracy.analysis.modules.findings import LABEL
+from accuracy.analysis.modules.inspection import Inspection
+from accuracy.floats.numerics import Numerics
+from accuracy.verdict.results import Measurement
+
+
+def is_decisive(inspection: Inspection) -> bool:
+    """Whether the outputs need no verdict. They do where a module is undecided, or has a weakness
+    that eager has too, since only they show whether that matters."""
+    culprit = inspection.culprit
+    return culprit is None or not (culprit.shared or culprit.verdict == "undecided")
+
+
+def reason_of(inspection: Inspection) -> str:
+    rows, culprit = inspection.modules, inspection.culprit
+    if culprit is None:
+        return f"each of its {len(rows)} module calls is sound on the operands that it got"
+    others = sum(not row.ok for row in rows) - 1
+    more = (
+        f"; {others} more of its {len(rows)} module calls {'is' if others == 1 else 'are'} not ok"
+    )
+    return f"{culprit.place} is {culprit.verdict}: {culprit.reason}{more * bool(others)}"
+
+
+def with_modules(whole: Measurement, inspection: Inspection) -> Measurement:
+    """The figures stay those of the outputs."""
+    culprit, fields = inspection.culprit, {**vars(whole), "modules": inspection.modules}
+    stands = (
+        whole.ok
+        if culprit is None
+        else not is_decisive(inspection) and whole.verdict != "undecided"
+    )
+    if culprit is None and not stands:
+        fields |= {"verdict": "within_budget", "causes": (), "needs": None}
+    elif culprit and not stands:
+        fields |= {"verdict": culprit.verdict, "causes": lambda: culprit.causes}
+        fields["needs"] = lambda: needs_of(inspection)
+    return Measurement(**fields | ({} if stands else {"reason": reason_of(inspection)}))
+
+
+def needs_of(inspection: Inspection) -> Numerics | None:
+    """What each failing tensor needs, all together."""
+    numerics = inspection.run.numerics
+    for target in (x for x, found in inspection.findings.items() if found.fails):
+        trial = inspection.trial(target, numerics)
+        if not trial.passes(LABEL):
+            if (needs := trial.comparison[LABEL].needs) is None:
+                return None
+            numerics = needs
+    return None if numerics == inspection.run.numerics else numerics
