@@ -1,10 +1,10 @@
 """How many faulty kernels each pass rule rejects, and how many sound ones.
 
-    python benchmarks/faults.py [--seeds 5] [--match TEXT] [--no-causes]
+    python benchmarks/faults.py [--seeds 5] [--match TEXT] [--set NAME] [--no-causes]
 
 Causes are scored with each kernel's steps hidden, as a Triton or CUDA kernel's are. The scores for
 its finished output, and with its steps in view, follow. Exits with 1 if `assert_accurate` or the
-first of these scores misses a target on the main set.
+first of these scores misses a target on the main set, or `assert_accurate` one on the quantized set.
 """
 
 from __future__ import annotations
@@ -31,6 +31,14 @@ from benchmarks.specimens.parts import opaque
 
 OURS, STRICT = "assert_accurate", "assert_accurate, strict"
 CAUGHT, FALSE_ALARMS, RIGHT_CAUSES, WRONG_CAUSES = 0.98, 0.01, 0.90, 0.01
+#: Of a quantized result against eager's, as torchao, FlashInfer and DeepGEMM test theirs.
+LOOSE_RULES = {
+    "SQNR of 12 dB": lambda a, b: b.norm() >= 10 ** (12 / 20) * (a - b).norm(),
+    "SQNR of 25 dB": lambda a, b: b.norm() >= 10 ** (25 / 20) * (a - b).norm(),
+    "cosine of 0.99": lambda a, b: a @ b >= 0.99 * a.norm() * b.norm(),
+    "similarity of 0.999": lambda a, b: 2 * a @ b >= 0.999 * (a @ a + b @ b),
+}
+SETS = {"main": "Main set", "hard": "Hard set", "quantized": "Quantizers and scaled products"}
 HIDDEN, FINISHED, IN_VIEW = WAYS = ("steps hidden", "finished output", "steps in view")
 
 
@@ -54,6 +62,10 @@ def run(kernel: Kernel, seed: int, causes: bool) -> Run:
     trial = run_trial(kernel.fn, kernel.inputs(seed), None, {"it": kernel.kernel}, "auto", "auto")
     passed, measured = trial.passes("it") or trial.is_excused("it"), trial.comparison["it"]
     outcomes = {OURS: passed, STRICT: measured.ok, **measured.rules}
+    if kernel.kind == "quantized":
+        pairs = list(zip(trial.outputs["it"], trial.outputs["eager"], strict=True))
+        for name, rule in LOOSE_RULES.items():
+            outcomes[name] = all(rule(a.double().flatten(), b.double().flatten()) for a, b in pairs)
     return Run(kernel, outcomes, first_causes(kernel, seed) if causes and kernel.cause else {})
 
 
@@ -65,16 +77,18 @@ def report(title: str, runs: Sequence[Run], causes: bool) -> bool:
     """Print one set's scores and mistakes, and say whether it meets the targets."""
     faulty = [run for run in runs if run.kernel.cause]
     sound = [run for run in runs if not run.kernel.cause]
+    quantized = runs[0].kernel.kind == "quantized"
     counts = [len({run.kernel.name for run in group}) for group in (faulty, sound)]
     print(f"\n{title}: {counts[0]} faulty and {counts[1]} sound kernels, {len(runs)} runs")
     rows = [
         (rule, f"{rejected(faulty, rule):.1%}", f"{rejected(sound, rule):.1%}")
-        for rule in (OURS, STRICT, *RULES)
+        for rule in (OURS, STRICT, *(LOOSE_RULES if quantized else RULES))
     ]
     print(text_table(("rule", "faulty rejected", "sound rejected"), rows))
     mistakes = [f"missed: {run.kernel.name}" for run in faulty if run.passed[OURS]]
     mistakes += [f"false alarm: {run.kernel.name}" for run in sound if not run.passed[OURS]]
-    met = (not faulty or rejected(faulty, OURS) >= CAUGHT) and rejected(sound, OURS) <= FALSE_ALARMS
+    caught, alarms = (0.97, 0.0) if quantized else (CAUGHT, FALSE_ALARMS)
+    met = (not faulty or rejected(faulty, OURS) >= caught) and rejected(sound, OURS) <= alarms
     for way in WAYS if causes and faulty else ():
         misnamed = [run for run in faulty if run.causes[way] not in (None, run.kernel.cause)]
         right = sum(run.causes[way] == run.kernel.cause for run in faulty) / len(faulty)
@@ -85,7 +99,8 @@ def report(title: str, runs: Sequence[Run], causes: bool) -> bool:
             f"{run.causes[way]} for {run.kernel.cause}, {way}: {run.kernel.name}"
             for run in misnamed
         ]
-        met = met and (way != HIDDEN or (right >= RIGHT_CAUSES and wrong <= WRONG_CAUSES))
+        if way == HIDDEN and not quantized:
+            met = met and right >= RIGHT_CAUSES and wrong <= WRONG_CAUSES
     for mistake, times in Counter(mistakes).items():
         print(f"  {times}× {mistake}")
     return met
@@ -95,14 +110,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, default=5, help="how many inputs each kernel gets")
     parser.add_argument("--match", default="", help="only the kernels with this in their name")
+    parser.add_argument("--set", choices=SETS, help="only the kernels of this set")
     parser.add_argument("--no-causes", dest="causes", action="store_false")
     options = parser.parse_args()
-    cases = [(k, seed) for k in KERNELS if options.match in k.name for seed in range(options.seeds)]
+    kernels = [k for k in KERNELS if options.match in k.name and options.set in (None, k.kind)]
+    cases = [(kernel, seed) for kernel in kernels for seed in range(options.seeds)]
     if not cases:
         parser.error("no kernel matches, or there are no seeds")
     runs = [run(*case, options.causes) for case in tqdm(cases, disable=None, leave=False)]
-    met = report("Main set", [run for run in runs if not run.kernel.hard], options.causes)
-    report("Hard set", [run for run in runs if run.kernel.hard], options.causes)
+    met = True
+    for kind, title in SETS.items():
+        if chosen := [run for run in runs if run.kernel.kind == kind]:
+            met &= report(title, chosen, options.causes) or kind == "hard"
     return 0 if met else 1
 
 

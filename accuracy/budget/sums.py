@@ -18,6 +18,7 @@ from accuracy.budget.noisy import NONE, UNIFORM, Error, Noisy, each, finite
 from accuracy.budget.setting import Setting
 from accuracy.floats import Format, ulp
 from accuracy.floats.numerics import FAST_TENSOR_CORES
+from accuracy.floats.tensor_cores import HOPPER
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -26,9 +27,8 @@ _CHECKPOINTS, _CHECKPOINTS_OF_A_SUM = 4, 32
 #: Tensor cores truncate their float32 accumulator. This is the deviation that is granted for each
 #: term, in units of ε times the partial sum; ten of them cover a truncation at every addition.
 TRUNCATION = 1 / 24
-_FLOAT8_BITS, _AT_ONCE, _PROMOTED = 13, 32, 128
 #: A product of float8 numbers has few bits, so many lose nothing. Fitted to the `hopper` backend.
-_INEXACT = 0.5
+_INEXACT = 0.4
 
 
 def _scale(x: Tensor, dim: int) -> Tensor:
@@ -179,10 +179,13 @@ def _of_float8_units(
     both signs, and a lean as far as one sign prevails.
     """
     count, fast = left.shape[-1], setting.numerics.accumulator == FAST_TENSOR_CORES
-    share = 1.0 if fast else min(_PROMOTED / count, 1.0)  # of the terms, in one running total
-    partial = torch.hypot(total * (share / math.sqrt(3)), size * math.sqrt(share / 2))
-    gap = partial.mul_(2.0**-_FLOAT8_BITS * _INEXACT)
-    votes = (left.sign() @ right.sign()).abs_().add_(count / _AT_ONCE)
+    unit = HOPPER["float8-fast" if fast else "float8"]
+    share = min((unit.promotion or count) / count, 1.0)  # of the terms, in one running total
+    steady = total.abs() * (share / math.sqrt(3))
+    partial = torch.hypot(steady, size * math.sqrt(share / 2))
+    of_total = steady.div_(partial).nan_to_num_(0).mul_(count / unit.terms)
+    gap = partial.mul_(2.0**-unit.fraction_bits * _INEXACT)
+    votes = (left.sign() @ right.sign()).abs_().add_(of_total)
     lean = votes.mul_(gap).div_(2 * drift.KNOWN).copysign_(total)
     return Error(gap * math.sqrt(count / 3)) + Error.systematic(-lean)
 
