@@ -15,6 +15,7 @@ from accuracy.analysis.needs import least_numerics
 from accuracy.analysis.seeking import causes_of
 from accuracy.backends.running import Run
 from accuracy.budget import Budget
+from accuracy.budget.emulated import budget_of
 from accuracy.causes.probes import Arguments, Rerun, Subject
 from accuracy.errors import AccuracyError
 from accuracy.floats.calibrated import Quantization
@@ -85,7 +86,7 @@ class Trial:
             if run.own_program or isinstance(numerics.intermediates, Quantization):
                 program = run.own_program() if run.own_program else self.program
             spelt_out = run.own_program is not None
-            self._budgets[key] = Budget(program, numerics, run.device, spelt_out=spelt_out)
+            self._budgets[key] = budget_of(program, numerics, run.device, spelt_out=spelt_out)
         return self._budgets[key]
 
     def _hearings(

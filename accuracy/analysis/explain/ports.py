@@ -61,7 +61,8 @@ def _inside(
     whole = StepError(0, "", row.path, "", *figures)
     if len(working) == 1:
         whole = replace(whole, op=working[0].name, source=working[0].source)
-    if len(working) < 2 or not is_small(program):
+        return (whole,), whole, f" Its one step, {whole.op}, errs as no sound kernel would."
+    if not working or not is_small(program):
         return (whole,), whole, ""
     own = cache(lambda: _own_piece(runs, label, inspection, target))
     subject = Subject(
