@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +25,8 @@ from accuracy.progress import progress
 _BYTES_READ, _BYTES_KEPT = 40, 56
 #: A product's result is kept, if it is no larger than this many tiles and feeds another product.
 _KEPT_TILES = 4
+#: The most products in a row that one kernel or block of a model has.
+_IN_ONE_BLOCK = 8
 #: A smaller program is judged sooner on the CPU than a GPU can start its kernels.
 _LEAST_FOR_A_GPU = 2**15
 _WITH_FLOAT64 = {"cuda"}
@@ -179,13 +181,24 @@ def _split(step: Step) -> Sequence[Step]:
 
 
 def _between_products(steps: Sequence[Step], most: int) -> Iterator[Ref]:
-    """Each later product reads these again, so a deep model would repeat all its early layers."""
+    """Each later product reads these again, so a deep model would repeat all its early layers.
+
+    So it would the sums of its residual stream, which fork after several products.
+    """
+    depths: dict[Ref, int] = {}
+    for step in steps:
+        depth = max((depths.get(ref, 0) for ref in step.operands), default=0)
+        is_product = bool((rule := find_rule(step.op)) and rule.product)
+        depths.update(dict.fromkeys(step.outputs, depth + is_product))
+    readers = Counter(ref for step in steps for ref in set(step.operands))
     feeding: set[Ref] = set()
     for step in reversed(steps):
         rule = find_rule(step.op)
         is_product, feeds = bool(rule and rule.product), feeding.intersection(step.outputs)
-        if is_product:
-            yield from (ref for ref in feeds if ref.shape.numel() <= most)
+        for ref in feeds:
+            forks = rule and rule.adds and readers[ref] > 1 and depths[ref] > _IN_ONE_BLOCK
+            if (is_product or forks) and ref.shape.numel() <= most:
+                yield ref
         if is_product or feeds:
             feeding.update(step.operands)
 
