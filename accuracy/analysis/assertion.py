@@ -113,7 +113,7 @@ def describe_module(label: str, inspection: Inspection, row: ModuleCall) -> str:
     verdict = "inaccurate" if row.ok else row.verdict
     lines = [f"{label} is {verdict} in {row.place}: {row.reason}"]
     target = inspection.rows[row]
-    if inspection.findings[target].overflows or row.verdict == "undecided":
+    if inspection.findings[target].cause or row.verdict == "undecided":
         lines += [f"  cause: {cause}" for cause in row.causes]
     else:
         with inspection.settings():

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from accuracy.analysis.modules import captured
-from accuracy.analysis.modules.boundaries import boundaries_of
+from accuracy.analysis.modules.boundaries import boundaries_of, steering
 from accuracy.analysis.modules.inspection import Inspection
 from accuracy.analysis.modules.outline import Outline, outline_of
 from accuracy.analysis.modules.paths import Paths
@@ -28,7 +28,7 @@ from accuracy.oracle.tiles.tiling import Tiling
 from accuracy.oracle.truth.api import check_options
 from accuracy.processwide import gradual_underflow
 from accuracy.taps.files import Capture
-from accuracy.taps.hooks import tapped, visible_modules
+from accuracy.taps.hooks import shelved, visible_modules
 from accuracy.taps.shelf import Shelf
 from accuracy.taps.transcript import Transcript
 from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths, unseen_outputs
@@ -153,9 +153,7 @@ class Runs:
         return ready.run(*self.arguments)
 
     def _tapped(self, label: str, model: nn.Module, paths: Paths) -> Run:
-        shelf = Shelf()
-        theirs = Transcript(shelf.read)
-        with tapped(model, theirs, shelf.put, gradients=self.fn is not self.model):
+        with shelved(model, Shelf(), gradients=self.fn is not self.model) as theirs:
             run = self._readies[label].run(*self.arguments)
         ran = run.status == "ran" and theirs.calls
         self._inspections[label] = self._inspect(theirs.by_call()[0], run, paths) if ran else None
@@ -163,6 +161,8 @@ class Runs:
 
     def _inspect(self, theirs: Transcript[Tensor], run: Run, paths: Paths) -> Inspection | None:
         outline = self._outline
+        if _branches(outline.program):
+            outline = self._steered(theirs, paths) or outline
         boundaries, result = boundaries_of(outline, theirs, paths), outline.program.result
         try:
             outputs = matched_outputs(run.output, result)
@@ -175,6 +175,16 @@ class Runs:
         named = enumerate(zip(output_paths(result), outputs, strict=True))
         shown = {place: pair for place, pair in named if place not in unseen}
         return Inspection(outline, boundaries, theirs, run, shown, self.oracle)
+
+    def _steered(self, theirs: Transcript[Tensor], paths: Paths) -> Outline | None:
+        """`fn` recorded again with the backend's results, as it then routes tokens to experts."""
+        assert isinstance(self.model, nn.Module)
+        recording = partial(record, self.fn, *self.arguments, self.casts, checked=False)
+        gradients, steer = self.fn is not self.model, steering(theirs, paths)
+        try:
+            return outline_of(self.model, recording, gradients=gradients, steer=steer)
+        except AccuracyError:  # the backend's integers may be out of range
+            return None
 
     def inspection(self, label: str) -> Inspection | None:
         """None unless the backend is a port or a capture whose modules could be paired."""
@@ -221,6 +231,11 @@ class Runs:
         small = is_small(program)
         kept = copy_inputs(self.arguments) if small else program.arguments(with_gradients=True)
         return Trial(program, runs, self.oracle, kept, access, self.limits)
+
+
+def _branches(program: Program) -> bool:
+    """Whether rounding may have chosen its steps or their shapes."""
+    return program.looks is not None and not program.undefined
 
 
 def _has_children(fn: Any) -> bool:

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from accuracy.errors import AccuracyError, describe
-from accuracy.taps.hooks import tapped
+from accuracy.taps.hooks import shelved
 from accuracy.taps.shelf import Shelf
 from accuracy.taps.transcript import Call, Sighting, Transcript, Weight
 
@@ -49,8 +49,7 @@ def capture(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
         what = "it is a folder" if target.is_dir() else "its folder does not exist"
         raise AccuracyError(f"a capture cannot be written to {target}: {what}")
     shelf = Shelf()
-    transcript = Transcript(shelf.read)
-    with tapped(model, transcript, shelf.put, gradients=True):
+    with shelved(model, shelf, gradients=True) as transcript:
         yield
     if not transcript.calls:
         raise AccuracyError(

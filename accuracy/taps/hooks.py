@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from accuracy import internals
+from accuracy.taps.shelf import Shelf
 from accuracy.taps.transcript import Call, Role, Sighting, Transcript, weights_of
 
 #: Takes a tensor as it is now, and returns its key, or None to leave it out.
-Keep = Callable[[Tensor], int | None]
+Keep = Callable[[Tensor, Sighting], int | None]
 
 
 def visible_modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -26,6 +27,14 @@ def visible_modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.
     if not internals.is_compiled(model.forward):
         for name, child in model.named_children():
             yield from visible_modules(child, f"{path}.{name}" if path else name)
+
+
+@contextmanager
+def shelved(model: nn.Module, shelf: Shelf, *, gradients: bool) -> Iterator[Transcript[Tensor]]:
+    """A transcript of the calls in the block, with copies of the tensors."""
+    transcript = Transcript(shelf.read)
+    with tapped(model, transcript, lambda x, _: shelf.put(x), gradients=gradients):
+        yield transcript
 
 
 @contextmanager
@@ -117,10 +126,11 @@ class _Tap:
     ) -> bool:
         with internals.no_torch_function():
             plain = internals.unwrap(x) is x and internals.has_plain_memory(x) and x.numel()
-            key = self.keep(x) if plain and not internals.is_symbolic_zero(x) else None
-            if key is not None:
-                sighting = Sighting(call, role, name, is_gradient, tuple(x.shape), x.dtype, key)
-                self.transcript.sightings.append(sighting)
+            if not plain or internals.is_symbolic_zero(x):
+                return False
+            sighting = Sighting(call, role, name, is_gradient, tuple(x.shape), x.dtype, -1)
+            if (key := self.keep(x, sighting)) is not None:
+                self.transcript.sightings.append(replace(sighting, key=key))
                 self.transcript.devices.add(x.device.type)
         return key is not None
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from accuracy.analysis.modules.outline import Outline
+from accuracy.analysis.modules.outline import Outline, Steer
 from accuracy.analysis.modules.paths import Paths
 from accuracy.oracle.program import Ref
 from accuracy.taps.transcript import Sighting, Transcript
@@ -72,6 +73,28 @@ def paired(ours: Sequence[Sighting], theirs: Sequence[Sighting]) -> list[tuple[S
             mine, others = (sorted(side, key=lambda x: x.name) for side in (mine, others))
         pairs += zip(mine, others, strict=True)
     return pairs
+
+
+def steering(theirs: Transcript[Tensor], paths: Paths) -> Steer:
+    """The backend's result of the same call, for each result of a module in `fn`."""
+    results: dict[tuple[str, str], dict[int, Sighting]] = defaultdict(dict)
+    for x in theirs.sightings:
+        if x.call and x.role == "result" and not x.is_gradient:
+            results[theirs.calls[x.call].path, x.name][_turn(theirs, x.call)] = x
+
+    def steer(ours: Transcript[Any], seen: Sighting) -> Tensor | None:
+        if seen.role != "result" or seen.is_gradient:
+            return None
+        found = results[paths(ours.calls[seen.call].path), seen.name].get(_turn(ours, seen.call))
+        return theirs.read(found.key) if found and found.shape == seen.shape else None
+
+    return steer
+
+
+def _turn(transcript: Transcript[Any], call: int) -> int:
+    """How often the module had been called before."""
+    path = transcript.calls[call].path
+    return sum(x.path == path for x in transcript.calls[:call])
 
 
 def _kind(dtype: torch.dtype) -> tuple[bool, ...]:

@@ -11,8 +11,11 @@ from torch import Tensor
 from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.floats import dtype_name, format_of
+from accuracy.floats.numerics import STANDARD
+from accuracy.metrics import Summary
 from accuracy.oracle.program import Program
 from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.rules import find_rule
 from accuracy.oracle.truth.api import Oracle
 
 LABEL = "the module"
@@ -21,6 +24,8 @@ LABEL = "the module"
 _HARMLESS = 2.0
 #: A score that has this added to it has no weight left, so any lower number masks as well.
 _MASKS = -1e4
+#: One rounding gets this share right at least, of so many elements or more.
+_ONCE, _ENOUGH = 0.95, 256
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,8 @@ class Finding:
     error: float = 0.0
     max_ulp: float = 0.0
     shared: bool = False
-    #: It is an infinity only because the true value is beyond the format's range.
-    overflows: bool = False
+    #: The cause that its reason is evidence of, if the trial alone would have passed it.
+    cause: str = ""
     #: It is `fn`'s additive mask with another number for what is masked.
     is_mask: bool = False
 
@@ -64,6 +69,8 @@ def finding_of(program: Program, run: Run, oracle: Oracle) -> Finding:
         elif program.outputs[0].is_discrete:
             error = 1 - summary.correctly_rounded
     finding = Finding(verdict.name, verdict.reason, error, max_ulp)
+    if verdict.ok and summary and (leak := _rounds_too_often(program, run, oracle, summary)):
+        return replace(finding, verdict="inaccurate", reason=leak, cause="precision_leak")
     if not finding.fails or verdict.test in ("shape", "dtype"):
         return finding
     trial = trial_of(program, run, oracle, with_eager=True)
@@ -75,6 +82,43 @@ def finding_of(program: Program, run: Run, oracle: Oracle) -> Finding:
         reason = f"it has only a weakness that eager has too, and a slight one ({verdict.reason})"
         return replace(finding, verdict="within_budget", reason=reason, shared=True)
     return replace(finding, shared=True)
+
+
+def _rounds_too_often(program: Program, run: Run, oracle: Oracle, summary: Summary) -> str:
+    """Where `fn` spells out that a result is rounded once, nearly all of it is correctly rounded.
+
+    A second rounding, or a rounded scale, stays within the budget's margin. But it has a share
+    of the elements wrong that float32's errors cannot explain.
+    """
+    if summary.correctly_rounded > _ONCE or summary.count < _ENOUGH or run.numerics != STANDARD:
+        return ""
+    if run.output.dtype != _dtype(program) or not _rounds_once(program):
+        return ""
+    trial = trial_of(program, run, oracle, with_eager=True)
+    trial.judge(trial.runs)
+    eager = trial.summaries.get("eager", [None])[0]
+    if eager is None or 1 - eager.correctly_rounded > (1 - _ONCE) / 5:
+        return ""
+    return (
+        f"fn rounds to {dtype_name(_dtype(program))} once, at the end, but only "
+        f"{summary.correctly_rounded:.0%} of the elements are the true value rounded once; a value "
+        "or a constant was rounded on the way"
+    )
+
+
+def _rounds_once(program: Program) -> bool:
+    """Several steps in float32 and a cast back, or one product with a Python number."""
+    if _dtype(program) not in (torch.float16, torch.bfloat16):
+        return False
+    steps = [step for step in program.steps if not step.moves and not step.outputs[0].is_discrete]
+    if any((rule := find_rule(step.op)) and rule.product for step in steps):
+        return False
+    halves = [step for step in steps if step.dtype.itemsize < 4]
+    wide = [step for step in steps if step not in halves and step.name != "aten._to_copy"]
+    if len(halves) != 1 or any(step.dtype != torch.float32 for step in wide):
+        return False
+    scales = halves[0].name in ("aten.mul", "aten.div") and isinstance(halves[0].args[1], float)
+    return scales or (halves[0].name == "aten._to_copy" and len(wide) > 1)
 
 
 def overflow_of(program: Program, run: Run, oracle: Oracle, *, masks: bool) -> Finding | None:
@@ -92,7 +136,7 @@ def overflow_of(program: Program, run: Run, oracle: Oracle, *, masks: bool) -> F
         f"{int(lost.sum())} of {lost.numel()} elements overflow {dtype_name(output.dtype)} on the "
         f"way to the result, with true values up to {largest:.3g}"
     )
-    return Finding("wrong", reason, math.inf, math.inf, overflows=True)
+    return Finding("wrong", reason, math.inf, math.inf, cause="early_overflow")
 
 
 def _dtype(program: Program) -> torch.dtype:

@@ -254,8 +254,8 @@ class Inspection:
         return f"the gradient of {whose}" if seen.is_gradient else whose
 
     def _causes(self, target: Boundary) -> tuple[Cause, ...]:
-        if self.findings[target].overflows:
-            return (Cause("early_overflow", self.findings[target].reason),)
+        if (finding := self.findings[target]).cause:
+            return (Cause(finding.cause, finding.reason),)
         with self.settings():
             return self.trial(target).comparison[LABEL].causes
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,7 +14,10 @@ from accuracy.oracle.program import Program, Ref, Step
 from accuracy.oracle.recording.operators import Operators
 from accuracy.oracle.recording.trace import Trace
 from accuracy.taps.hooks import tapped
-from accuracy.taps.transcript import Transcript
+from accuracy.taps.transcript import Sighting, Transcript
+
+#: Gives the values that a tensor is to have in place of its own, so that `fn` branches as they say.
+Steer = Callable[[Transcript[Any], Sighting], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,13 @@ class Outline:
         return found
 
 
-def outline_of(model: nn.Module, recording: Callable[[], Program], *, gradients: bool) -> Outline:
+def outline_of(
+    model: nn.Module,
+    recording: Callable[[], Program],
+    *,
+    gradients: bool,
+    steer: Steer | None = None,
+) -> Outline:
     """`recording` records a function that calls `model`. It may run that more than once."""
     marks: list[Mark] = []
     transcript = Transcript(marks.__getitem__)
@@ -57,7 +67,7 @@ def outline_of(model: nn.Module, recording: Callable[[], Program], *, gradients:
             transcript.calls.clear()
             transcript.sightings.clear()
 
-    def keep(tensor: Tensor) -> int | None:
+    def keep(tensor: Tensor, sighting: Sighting) -> int | None:
         if (trace := _active_trace()) is None:
             return None
         with trace.paused():
@@ -66,6 +76,9 @@ def outline_of(model: nn.Module, recording: Callable[[], Program], *, gradients:
             # A later view must come from this ref, and not be taken for an earlier one like it.
             if not (contents := trace.memory.contents(tensor)).external:
                 contents.current = {k: x for k, x in contents.current.items() if x in marked}
+                other = steer(transcript, sighting) if steer else None
+                if other is not None and 0 not in tensor.stride():
+                    tensor.data.copy_(other)
         return len(marks) - 1
 
     with (

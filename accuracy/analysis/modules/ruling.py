@@ -45,6 +45,8 @@ def with_modules(whole: Measurement, inspection: Inspection) -> Measurement:
 def needs_of(inspection: Inspection) -> Numerics | None:
     """What each failing tensor needs, all together."""
     numerics = inspection.run.numerics
+    if any(found.cause for found in inspection.findings.values()):
+        return None
     for target in (x for x, found in inspection.findings.items() if found.fails):
         trial = inspection.trial(target, numerics)
         if not trial.passes(LABEL):

@@ -59,11 +59,13 @@ def record(
     *,
     quick: bool = False,
     writes: bool = True,
+    checked: bool = True,
 ) -> Program:
     """Run `fn` in eager mode, on copies of its inputs, and return what it did.
 
     If `quick`, the steps are the same but `Program.result` need not have eager's very bits.
     Without `writes`, what it writes to its inputs is an output only if it returns no tensor.
+    Unless `checked`, no replay tests that the steps give the result.
     """
     if not callable(fn):
         raise AccuracyError(f"fn must be a function or a module, not {type(fn).__name__}")
@@ -81,7 +83,7 @@ def record(
     if _needs_definitions(trace, program):
         definitions = Definitions(restating=True, dtypes=trace.definitions.dtypes)
         return _restated(replace(session, quick=False, definitions=definitions), program)
-    return session.checked(program, trace)
+    return session.checked(program, trace) if checked else program
 
 
 def keywords_of(kwargs: Any) -> dict[str, Any]:
