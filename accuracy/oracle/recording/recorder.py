@@ -59,20 +59,18 @@ def record(
     *,
     quick: bool = False,
     writes: bool = True,
+    checked: bool = True,
 ) -> Program:
     """Run `fn` in eager mode, on copies of its inputs, and return what it did.
 
     If `quick`, the steps are the same but `Program.result` need not have eager's very bits.
     Without `writes`, what it writes to its inputs is an output only if it returns no tensor.
+    Unless `checked`, no replay tests that the steps give the result.
     """
     if not callable(fn):
         raise AccuracyError(f"fn must be a function or a module, not {type(fn).__name__}")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise AccuracyError(
-            f"kwargs must be a dict of fn's keyword arguments, not {type(kwargs).__name__}"
-        )
     check_casts(casts)
-    session = _Session(fn, (tuple(inputs), dict(kwargs or {})), casts, writes, quick)
+    session = _Session(fn, (tuple(inputs), keywords_of(kwargs)), casts, writes, quick)
     try:
         program, trace = session.run()
     except _NeedsEager:
@@ -85,7 +83,15 @@ def record(
     if _needs_definitions(trace, program):
         definitions = Definitions(restating=True, dtypes=trace.definitions.dtypes)
         return _restated(replace(session, quick=False, definitions=definitions), program)
-    return session.checked(program, trace)
+    return session.checked(program, trace) if checked else program
+
+
+def keywords_of(kwargs: Any) -> dict[str, Any]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise AccuracyError(
+            f"kwargs must be a dict of fn's keyword arguments, not {type(kwargs).__name__}"
+        )
+    return dict(kwargs or {})
 
 
 def record_definition(
