@@ -51,6 +51,7 @@ def test_a_notebook_runs_and_gives_findings_pictures_and_data(standard, name):
         ("04-extremes", "on `planted` fails"),
         ("05-float64-leak", "precision_leak"),
         ("07-model", "block2.rotary"),
+        ("10-formats", "12 dB: `example: ties away from zero`"),
     ],
 )
 def test_a_notebook_finds_the_fault_that_it_plants(standard, name, planted):
