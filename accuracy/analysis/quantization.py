@@ -33,8 +33,9 @@ def quantization_error(
 
     >>> import torch
     >>> from accuracy import floats
-    >>> x = torch.tensor([3.0, 4.5])
-    >>> quantization_error(torch.neg, lambda x: -floats.quantize(x, "mxfp4").dequantize(), x).max_abs
+    >>> def quantized(x):
+    ...     return -floats.quantize(x, "mxfp4").dequantize()
+    >>> quantization_error(torch.neg, quantized, torch.tensor([3.0, 4.5])).max_abs
     source
     quantizing    0.5
     eager         0.0

@@ -21,6 +21,7 @@ from accuracy.backends.prepared import Failed, Prepared, Skipped, root_cause
 from accuracy.backends.registry import Recipe, is_built_in, recipe_of
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats.numerics import STANDARD, Numerics, numerics_of
+from accuracy.floats.packing import with_values
 from accuracy.oracle.program import Program, tensors_of
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
@@ -392,4 +393,4 @@ def _as_tensors(output: Any) -> Any:
 
     if any(tensor.is_meta for tensor in tensors_of(output)):
         raise Failed("it returned a meta tensor, which has no values")
-    return pytree.tree_map_only((np.ndarray, np.generic), convert, output)
+    return with_values(pytree.tree_map_only((np.ndarray, np.generic), convert, output))

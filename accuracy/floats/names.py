@@ -80,6 +80,15 @@ def element_format(name: Format | BlockFormat | torch.dtype | str) -> Format:
     return fmt
 
 
+def storage_of(name: Format | torch.dtype | str) -> tuple[torch.dtype, Format | None]:
+    """Any dtype, or the one that carries a format that torch lacks, beside that format."""
+    dtype = name if isinstance(name, torch.dtype) else _dtype(_plain(name))
+    if dtype is not None:
+        return dtype, None
+    fmt = element_format(name)
+    return fmt.storage, None if fmt.is_native else fmt
+
+
 def _plain(name: object) -> str:
     return str(name).strip().lower().removeprefix("torch.")
 

@@ -22,6 +22,7 @@ _LIBRARY.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 ROUND = torch.ops.accuracy.round.default
+_CODED = (torch.float4_e2m1fn_x2, torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
 _MODES = tuple(mode.value for mode in Mode)
 # Below this many elements a CPU takes a millisecond in plain torch, and a second to load numba.
 _LEAST_TO_FUSE = 2**15
@@ -72,7 +73,7 @@ def real_tensor(x: Any) -> Tensor:
             raise AccuracyError(f"x must be a tensor of real numbers: {error}") from error
     if x.is_complex():
         raise AccuracyError("x is complex; pass torch.view_as_real(x)")
-    if x.layout != torch.strided or x.is_quantized or x.dtype == torch.float4_e2m1fn_x2:
+    if x.layout != torch.strided or x.dtype in _CODED:
         raise AccuracyError("x is sparse, quantized or packed; pass its values as a dense tensor")
     return x
 

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from accuracy import internals
 from accuracy.errors import AccuracyError
 from accuracy.floats.names import dtype_name
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def with_values(tree: Any) -> Any:
+    """A result with each packed tensor unpacked, since errors are those of values."""
+
+    def is_packed(x: Any) -> bool:
+        return isinstance(x, Tensor) and x.dtype == torch.float4_e2m1fn_x2
+
+    leaves, structure = internals.tree_flatten(tree)
+    if not any(map(is_packed, leaves)):
+        return tree
+    return internals.tree_unflatten([unpack(x) if is_packed(x) else x for x in leaves], structure)
 
 
 def unpack(x: Tensor, dim: int = -1) -> Tensor:

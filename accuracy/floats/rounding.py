@@ -48,7 +48,7 @@ def _nearest_away(steps: Tensor) -> Tensor:
     return (whole + (2 * (steps - whole)).trunc()).copysign(steps)
 
 
-_TO_WHOLE = {
+_TO_WHOLE: dict[Mode, Callable[[Tensor], Tensor]] = {
     Mode.NEAREST: torch.round,
     Mode.NEAREST_AWAY: _nearest_away,
     Mode.TOWARD_ZERO: torch.trunc,

@@ -34,9 +34,9 @@ def embedded(
         strides = torch.empty(tensor.shape, device="meta").stride()
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
     floating = tensor.is_floating_point() or tensor.is_complex()
-    memory = tensor.new_full(
-        [offset + span + _MARGIN], fill if floating else tensor.flatten()[0].item()
-    )
+    packed = tensor.dtype == torch.float4_e2m1fn_x2
+    filler = torch.tensor(fill).to(tensor) if floating and not packed else tensor.flatten()[0]
+    memory = filler.detach().expand(offset + span + _MARGIN).contiguous()
     return memory.as_strided(tensor.shape, tuple(strides), offset).copy_(tensor.detach())
 
 

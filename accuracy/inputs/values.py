@@ -17,7 +17,7 @@ from accuracy.floats import FORMATS, Format, format_of, round_to
 #: Makes a tensor like its argument, or None where the dtype has no such values.
 Variant = Callable[[Tensor], Tensor | None]
 
-_DTYPES = {fmt.dtype for fmt in FORMATS} | {torch.complex64, torch.complex128}
+_DTYPES = {fmt.dtype for fmt in FORMATS if fmt.has_sign} | {torch.complex64, torch.complex128}
 _RUNGS = (1e-20, 1e-4, 1e2, 1e4, 1e10, 1e20)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats import FORMATS, Format, element_format, format_of
+from accuracy.floats.names import storage_of
 
 _TENSORS = ("actual", "value", "residual", "unknown", "actual_residual")
 
@@ -108,8 +109,8 @@ def pair(actual: Any, precise: Any, dtype: Format | torch.dtype | str | None = N
 
 def _format(name: Format | torch.dtype | str) -> Format | None:
     """None for integers."""
-    dtype = vars(torch).get(name.removeprefix("torch.")) if isinstance(name, str) else name
-    return None if isinstance(dtype, torch.dtype) and is_integer(dtype) else element_format(name)
+    dtype, carried = storage_of(name)
+    return None if is_integer(dtype) else carried or format_of(dtype)
 
 
 def _format_of_array(data: Any) -> Format | None:

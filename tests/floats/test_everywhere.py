@@ -87,3 +87,25 @@ def test_an_output_in_a_rarer_float8_is_judged(name, casts):
     result = accuracy.compare(fn, x, backends=backends, casts=casts)
     assert [result[label].ok for label in backends] == [True, False]
     assert "wrong" in repr(result)
+
+
+def test_packed_float4_is_judged_by_its_values(tmp_path):
+    def fn(packed):
+        return (packed.view(torch.uint8) ^ 0x88).view(packed.dtype)
+
+    packed = torch.arange(256).to(torch.uint8).view(torch.float4_e2m1fn_x2).view(8, 32)
+    assert torch.equal(accuracy.precise(fn, packed).value, -floats.unpack(packed).double())
+    result = accuracy.compare(fn, packed, backends={"positive": lambda packed: packed})
+    assert (result["eager"].verdict, result["positive"].verdict) == ("accurate", "wrong")
+    accuracy.save(result, tmp_path / "result.parquet")
+    assert accuracy.stress(floats.unpack, packed).ok
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e8m0fnu], ids=str)
+def test_a_rarer_float8_can_be_stressed(dtype):
+    assert accuracy.stress(root, torch.arange(1.0, 17).view(4, 4).to(dtype)).ok
+
+
+def test_a_true_value_rounds_to_any_element_format():
+    true = accuracy.precise(lambda x: x + x.exp() * 1e-30, torch.tensor([2.5, 5.0]).double())
+    assert true.rounded("float4_e2m1").tolist() == [3, 6]

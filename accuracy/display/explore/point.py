@@ -29,9 +29,9 @@ def bit_fields(value: Tensor) -> tuple[str, str, str]:
     ('1', '01111', '1000000000')
     """
     fmt, ordinal = format_of(value.dtype), int(to_ordinal(value))
-    magnitude = f"{ordinal if ordinal >= 0 else ~ordinal:0{fmt.bits - 1}b}"
-    split = fmt.bits - fmt.precision
-    return str(int(ordinal < 0)), magnitude[:split], magnitude[split:]
+    magnitude = f"{ordinal if ordinal >= 0 else ~ordinal:0{fmt.bits - fmt.has_sign}b}"
+    split = len(magnitude) + 1 - fmt.precision
+    return str(int(ordinal < 0)) * fmt.has_sign, magnitude[:split], magnitude[split:]
 
 
 def describe_point(sweep: Sweep, index: int, fn: Callable[..., Any] | None) -> str:

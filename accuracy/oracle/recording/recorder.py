@@ -13,6 +13,7 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.errors import AccuracyError, describe
+from accuracy.floats.packing import with_values
 from accuracy.oracle.program import (
     Looks,
     Program,
@@ -234,7 +235,7 @@ def _trace(
     watch = trace.strangers.watching(captured_tensors(fn)) if session else nullcontext()
     try:
         with uncompiled(), watch, Calls(trace), Operators(trace):
-            result = fn(*args, **kwargs)
+            result = with_values(fn(*args, **kwargs)) if session else fn(*args, **kwargs)
     except Exception as error:
         raise (_NeedsEager if trace.took_shortcut else _Raised(error)) from error
     if trace.looked_after_shortcut:

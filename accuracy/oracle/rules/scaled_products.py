@@ -123,7 +123,7 @@ def scaled_mm(math: Math, *args: Any, **kwargs: Any) -> Value:
 
 
 def _groups(factor: _Factor, spans: list[slice], along_terms: bool) -> list[_Factor]:
-    """A stack's matrices, or one matrix cut at the offsets. Each group's scales follow the last's."""
+    """A stack's matrices, or one matrix cut at the offsets. The groups' scales lie in a row."""
     x = factor.values
     if x.ndim == 3:
         matrices = [x[k] for k in range(x.shape[0])]

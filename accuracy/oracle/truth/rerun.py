@@ -11,6 +11,7 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.errors import AccuracyError, describe
+from accuracy.floats.packing import with_values
 from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.trace import RANDOM
@@ -26,7 +27,7 @@ def _widened(x: Any) -> Any:
     if isinstance(x, torch.device):
         return with_float64(x)
     dtype = x.dtype if isinstance(x, Tensor) else x
-    if not (dtype.is_floating_point or dtype.is_complex):
+    if dtype == torch.float4_e2m1fn_x2 or not (dtype.is_floating_point or dtype.is_complex):
         return at_home(x) if isinstance(x, Tensor) else x
     wide = torch.complex128 if dtype.is_complex else torch.float64
     if not isinstance(x, Tensor):
@@ -54,7 +55,7 @@ def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
                 fn = copy.deepcopy(fn)
                 stays = all(x.device == with_float64(x.device) for x in fn.parameters())
                 fn = (fn if stays else fn.cpu()).double()
-            result = with_writes(fn(*args, **kwargs), args, kwargs, program.written)
+            result = with_writes(with_values(fn(*args, **kwargs)), args, kwargs, program.written)
             return [x.detach().clone() for x in tensors_of(result)]
         except Exception as error:
             raise_if_out_of_memory(error, "fn in float64")

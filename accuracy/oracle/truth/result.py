@@ -13,7 +13,8 @@ from flint import ctx
 from torch import Tensor
 
 from accuracy.errors import AccuracyError, UnknownValueError
-from accuracy.floats import Format, dtype_name, format_of, parse_dtype, round_to_format
+from accuracy.floats import Format, dtype_name, format_of, round_to_format
+from accuracy.floats.names import storage_of
 from accuracy.oracle.enclosures import numbers
 from accuracy.oracle.enclosures.interval import EPSILON, Interval
 from accuracy.oracle.enclosures.scalars import to_mpf
@@ -86,21 +87,21 @@ class Precise:
         return actual == self.value if others is None else others.to(actual.device)
 
     @gradual_underflow()
-    def rounded(self, dtype: torch.dtype | str | None = None) -> Tensor:
-        """The correctly rounded tensor, by default in `fn`'s dtype.
+    def rounded(self, dtype: Format | torch.dtype | str | None = None) -> Tensor:
+        """The correctly rounded tensor, by default in `fn`'s dtype. Any element format will do.
 
         >>> import accuracy
         >>> x = torch.tensor([1e-3], dtype=torch.float16)
         >>> accuracy.precise(lambda x: (1 - torch.cos(x)) / x**2, x).rounded()
         tensor([0.5000], dtype=torch.float16)
         """
-        dtype = self.dtype if dtype is None else parse_dtype(dtype)
+        dtype, carried = (self.dtype, None) if dtype is None else storage_of(dtype)
         self._require_known()
         if self._is_discrete and not (dtype.is_floating_point or dtype.is_complex):
             return self.value.to(dtype, copy=True)
         if self.value.is_complex() and not dtype.is_complex:
             raise AccuracyError(f"a complex result cannot be rounded to {dtype_name(dtype)}")
-        fmt = format_of(dtype)
+        fmt = carried or format_of(dtype)
         parts = [self._rounded_part(*part, fmt) for part in self._parts()]
         whole = torch.complex(*parts) if len(parts) == 2 else parts[0]
         return whole.reshape(self.shape).to(self.value.device, dtype)

@@ -16,7 +16,8 @@ from accuracy.backends import devices
 from accuracy.backends.prepared import Skipped
 from accuracy.backends.running import resolve
 from accuracy.errors import AccuracyError
-from accuracy.floats import Format, dtype_name, element_format, parse_dtype
+from accuracy.floats import Format, dtype_name, format_of
+from accuracy.floats.names import storage_of
 from accuracy.oracle.limits import current_limits, limits
 from accuracy.oracle.truth.api import Oracle, check_options
 from accuracy.progress import progress as progress_bar
@@ -113,13 +114,13 @@ def sweep(
 
 
 def _format(dtype: Format | torch.dtype | str) -> Format:
-    fmt = element_format(dtype)
-    if not isinstance(dtype, Format) and fmt.is_native and parse_dtype(dtype).is_complex:
+    parsed, carried = storage_of(dtype)
+    if parsed.is_complex:
         raise AccuracyError(
-            f"a sweep takes real inputs, not {dtype_name(parse_dtype(dtype))}; sweep the two "
-            "parts, as in lambda x, y: fn(torch.complex(x, y))"
+            f"a sweep takes real inputs, not {dtype_name(parsed)}; sweep the two parts, as in "
+            "lambda x, y: fn(torch.complex(x, y))"
         )
-    return fmt
+    return carried or format_of(parsed)
 
 
 def _device(given: torch.device | str) -> torch.device:
