@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from accuracy.oracle.rules.custom import register_rule as register_rule
     from accuracy.oracle.truth.api import precise as precise
     from accuracy.oracle.truth.result import Precise as Precise
+    from accuracy.studies.check import Check as Check
+    from accuracy.studies.check import check as check
     from accuracy.studies.diff import Diff as Diff
     from accuracy.studies.diff import diff as diff
     from accuracy.studies.replay import replay as replay
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "AccuracyError": "errors",
+    "Check": "studies.check",
     "Comparison": "verdict.results",
     "Failure": "logs",
     "Measurement": "verdict.results",
@@ -63,6 +66,7 @@ _HOMES = {
     "UnknownValueError": "errors",
     "assert_accurate": "analysis.assertion",
     "capture": "taps.files",
+    "check": "studies.check",
     "compare": "analysis.compare",
     "diagnose": "analysis.diagnose",
     "diff": "studies.diff",

@@ -17,7 +17,7 @@ from accuracy.analysis.modules.paths import Paths
 from accuracy.analysis.seeking import is_small
 from accuracy.analysis.trial import Access, Trial
 from accuracy.backends.devices import device_of
-from accuracy.backends.gradients import WithGradients, with_gradients
+from accuracy.backends.gradients import WithGradients, with_eagers_result, with_gradients
 from accuracy.backends.running import Backend, Ready, Run, prepare_backend
 from accuracy.causes.probes import Arguments
 from accuracy.errors import AccuracyError
@@ -66,6 +66,8 @@ class Runs:
         self._ports = {label: x.given for label, x in backends.items() if self._is_port(x.given)}
         if paths and not (self._ports or self._captured) and self.by_module:
             raise AccuracyError("paths is for a backend that is a module or a capture")
+        #: `fn` with the derivatives of its forward, where it has a hand-written backward.
+        self._derived: WithGradients | None = None
         self._differentiate(grad)
         self._runs: dict[str, Run] = {}
         self._readies: dict[str, Ready] = {}
@@ -73,7 +75,10 @@ class Runs:
         self.program = self._outline.program if self._ports or self._captured else self._record()
 
     def _record(self) -> Program:
-        return record(self.fn, *self.arguments, self.casts)
+        eager = record(self.fn, *self.arguments, self.casts)
+        if self._derived is None:
+            return eager
+        return with_eagers_result(record(self._derived, *self.arguments, self.casts), eager)
 
     @cached_property
     def _outline(self) -> Outline:
@@ -102,7 +107,7 @@ class Runs:
         upstream = None
         if backward:
             upstream = partial(captured.upstream_in, next(iter(backward.values())))
-        whole = with_gradients(self.model, *self.arguments, upstream)
+        whole = with_gradients(self.model, *self.arguments, upstream, self.casts)
         own = {
             label: dict(x.given.named_parameters(remove_duplicate=False))
             for label, x in self.backends.items()
@@ -121,6 +126,8 @@ class Runs:
         has_inputs = all(x.of_root("operand", gradients=True) for x in backward.values())
         shared = whole.upstream, whole.inputs if has_inputs else []
         self.fn = WithGradients(self.model, *shared, weights)
+        if whole.forwards:
+            self._derived = WithGradients(self.model, *shared, weights, whole.forwards)
         for label, backend in self.backends.items():
             if callable(backend.given):
                 theirs = {name: own[label][self.paths(name)] for name in weights if label in own}

@@ -6,6 +6,7 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import mpmath
@@ -17,7 +18,7 @@ from accuracy.backends.running import Backend
 from accuracy.causes.tracing import record_kernel
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, round_to_format, ulp
-from accuracy.oracle.program import tensors_of
+from accuracy.oracle.program import Program, tensors_of
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Measurement
 from accuracy.verdict.ruling import Verdict
@@ -52,27 +53,50 @@ _MOST_ELEMENTS = 4096
 _RESERVED = {"fn", "kernel", "tensor", "flatten", "inputs", "kwargs", "result", "Decimal"}
 
 
+@dataclass(frozen=True)
+class Calling:
+    """A function of the script that calls the kernel: `name(kernel, inputs, kwargs, *more)`."""
+
+    definitions: Sequence[str]
+    name: str
+    more: Sequence[Any]
+
+
 @gradual_underflow()
 def write_script(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any],
     backend: Backend,
-    trial: Trial,
+    trial: Trial | None,
+    measured: Measurement,
+    place: int | None = None,
+    calling: Calling | None = None,
 ) -> str:
-    """Source that raises AssertionError for as long as the backend has this fault."""
-    measured, program = trial.comparison[backend.label], trial.program
+    """Source that raises AssertionError for as long as the backend has this fault.
+
+    It checks the output at `place`, by default the worst. Without a `trial`, `calling` raises.
+    """
+    program = trial.program if trial else None
     writer = Writer(_RESERVED, backend.device if backend.name in _RUNS else None)
     try:
         if backend.name is None:
             kernel, run = backend.given, "result = kernel(*inputs, **kwargs)"
-            writer.callable(
-                "kernel", kernel, lambda: record_kernel(kernel, inputs, kwargs, program.result)
-            )
+
+            def steps() -> Program | None:
+                if calling or program is None:  # recorded steps would not behave as it does
+                    return None
+                return record_kernel(kernel, inputs, kwargs, program.result)
+
+            writer.callable("kernel", kernel, steps)
         else:
             writer.callable("fn", fn, lambda: program)
             run = _RUNS.get(backend.name) or _through_the_package(backend)
-        if program.written and (backend.name is None or backend.name in _RUNS):
+        if calling:
+            writer.blocks += calling.definitions
+            more = ", ".join(map(writer.value, calling.more))
+            run = f"result = {calling.name}(kernel, inputs, kwargs, {more})"
+        if program and program.written and (backend.name is None or backend.name in _RUNS):
             run += f"\nresult = [result, {', '.join(map(_argument, program.written))}]"
         arguments = _arguments(writer, inputs, kwargs)
     except NoSource:
@@ -80,14 +104,14 @@ def write_script(
             "the backend or an input can be neither written as source nor pickled; wrap it in a "
             "function that a file defines, and that builds what it needs"
         ) from None
-    notes = [
-        f"{backend.label} is {measured.verdict} on {trial.comparison.name}: {measured.reason}."
-    ]
+    name = getattr(fn, "__name__", type(fn).__name__)
+    notes = [f"{backend.label} is {measured.verdict} on {name}: {measured.reason}."]
     notes += [f"Cause: {cause}." for cause in measured.causes]
     notes += [f"Found with torch {torch.__version__}. The inputs are bit-exact."]
     imports = "\n".join(["from decimal import Decimal", "", *sorted(writer.imports)])
     parts = [_comment(notes) + "\n" + imports, TENSOR, _FLATTEN, *writer.blocks]
-    return "\n\n\n".join([*parts, "\n\n".join([arguments, run, _check(trial, measured)])]) + "\n"
+    body = [arguments, run, *([_check(trial, measured, place)] if trial else [])]
+    return "\n\n\n".join([*parts, "\n\n".join(body)]) + "\n"
 
 
 def _comment(notes: list[str]) -> str:
@@ -122,11 +146,12 @@ def _arguments(writer: Writer, inputs: Sequence[Any], kwargs: Mapping[str, Any])
     return f"{shown}\ninputs = [\n{listed}]\nkwargs = {source(dict(kwargs))}".lstrip()
 
 
-def _check(trial: Trial, measured: Measurement) -> str:
+def _check(trial: Trial, measured: Measurement, place: int | None) -> str:
     count = len(trial.program.outputs)
     if not measured.parts:
         return f'assert len(flatten(result)) == {count}, "the number of outputs is wrong"'
-    place = next(i for i, part in enumerate(measured.parts) if part.verdict == measured.verdict)
+    if place is None:
+        place = next(i for i, part in enumerate(measured.parts) if part.verdict == measured.verdict)
     part, verdict = measured.parts[place], trial.verdicts[measured.backend][place]
     pick = f"output = flatten(result)[{_position(trial, measured, place)}]\n"
     if verdict.test in ("shape", "dtype"):

@@ -87,21 +87,40 @@ def shrink(
         trial.judge([chosen.label])
         return trial
 
-    first = attempt((inputs, kwargs))
-    if _symptom(first, chosen.label) is None:
-        measured = first.comparison[chosen.label]
+    best = attempt((inputs, kwargs))
+    if (symptom := _symptom(best, chosen.label)) is None:
+        measured = best.comparison[chosen.label]
         reason = f" ({measured.reason})" if measured.reason else ""
         raise AccuracyError(
             f"there is nothing to shrink: the verdict on {chosen.label} is {measured.verdict}"
             f"{reason}; give inputs on which it is inaccurate or wrong"
         )
-    search = _Search(attempt, chosen.label, first, (inputs, dict(kwargs or {})), max_trials)
+
+    def worst_index(trial: Trial) -> tuple[int, ...]:
+        verdicts = trial.verdicts.get(chosen.label, ())
+        return next((v.index for v in verdicts if not v.ok and v.index), ())
+
+    def fails(arguments: tuple[Sequence[Any], Any]) -> tuple[int, ...] | None:
+        nonlocal best
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # A variance of too few values is no example, and a replay would print the warning.
+            warnings.filterwarnings("error", ".*degrees of freedom")
+            trial = attempt(arguments)
+        if _symptom(trial, chosen.label) != symptom:
+            return None
+        best = trial
+        return worst_index(trial)
+
+    given, is_elementwise = (inputs, dict(kwargs or {})), best.program.is_elementwise
+    search = Shrinking(fails, given, worst_index(best), is_elementwise, max_trials)
     search.run()
     small, keywords = copy_inputs(tree_unflatten(search.leaves, search.spec))
+    measured = best.comparison[chosen.label]
     return Shrunk(
         small,
-        write_script(fn, small, keywords, chosen, search.trial),
-        search.trial.comparison[chosen.label],
+        write_script(fn, small, keywords, chosen, best, measured),
+        measured,
         keywords,
         tuple(tuple(x.shape) for x in tensors_of((inputs, kwargs))),
         search.trials,
@@ -118,12 +137,20 @@ def _symptom(trial: Trial, label: str) -> str | None:
     return next((test for test in ("shape", "dtype", "special") if test in tests), "values")
 
 
-class _Search:
+class Shrinking:
+    """`fails` gives the index of the worst element if some arguments still fail, and else None. It
+    raises `AccuracyError` for arguments that are not valid."""
+
     def __init__(
-        self, attempt: Callable[[Any], Trial], label: str, trial: Trial, arguments: Any, limit: int
+        self,
+        fails: Callable[[Any], tuple[int, ...] | None],
+        arguments: Any,
+        worst: tuple[int, ...],
+        is_elementwise: bool,
+        limit: int,
     ) -> None:
-        self.attempt, self.label, self.trial, self.limit = attempt, label, trial, limit
-        self.symptom, self.trials = _symptom(trial, label), 0
+        self.fails, self.worst, self.is_elementwise = fails, worst, is_elementwise
+        self.limit, self.trials = limit, 0
         self.leaves, self.spec = tree_flatten(arguments)
         self.tried: set[Any] = set()
 
@@ -144,18 +171,13 @@ class _Search:
             return False
         leaves = [changes.get(place, leaf) for place, leaf in enumerate(self.leaves)]
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                # A variance of too few values is no example, and a replay would print the warning.
-                warnings.filterwarnings("error", ".*degrees of freedom")
-                trial = self.attempt(tree_unflatten(leaves, self.spec))
+            worst = self.fails(tree_unflatten(leaves, self.spec))
         except AccuracyError:
             return None
         self.trials += 1
-        if _symptom(trial, self.label) != self.symptom:
-            return False
-        self.leaves, self.trial = leaves, trial
-        return True
+        if worst is not None:
+            self.leaves, self.worst = leaves, worst
+        return worst is not None
 
     def compacted(self) -> dict[int, Tensor]:
         return {
@@ -164,13 +186,9 @@ class _Search:
             if not x.is_contiguous() or x.storage_offset()
         }
 
-    def worst_index(self) -> tuple[int, ...]:
-        verdicts = self.trial.verdicts.get(self.label, ())
-        return next((v.index for v in verdicts if not v.ok and v.index), ())
-
     def keep_worst_element(self) -> None:
-        if self.trial.program.is_elementwise and (index := self.worst_index()):
-            window = tuple(slice(i, i + 1) for i in index)
+        if self.is_elementwise and self.worst:
+            window = tuple(slice(i, i + 1) for i in self.worst)
             self.keep({place: x[window].clone() for place, x in self.tensors().items()})
 
     def axes(self) -> Iterator[Axes]:
@@ -194,7 +212,7 @@ class _Search:
     def cut_once(self, axes: Axes) -> bool:
         length = self.leaves[axes[0][0]].shape[axes[0][1]]
         refusals = 0
-        for start, size in _windows(length, self.worst_index()):
+        for start, size in _windows(length, self.worst):
             changes: dict[int, Tensor] = {}
             for place, dim in axes:
                 changes[place] = changes.get(place, self.leaves[place]).narrow(dim, start, size)

@@ -167,6 +167,8 @@ class Trial:
         places = range(len(self.program.outputs))
         if label not in self.verdicts or not self._comparable(label, places):
             return False
+        if self.program.restated:  # then eager ran the user's own kernel, which excuses nothing
+            return False
         if self._shares(label, self.outputs["eager"], self.verdicts["eager"]):
             return True
         plain = eager_without_upcasts(self.program)

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from accuracy import internals
+from accuracy.backends.forwards import Forward, recording_forwards, replaying_forwards
 from accuracy.backends.prepared import Failed
 from accuracy.errors import AccuracyError, describe
+from accuracy.oracle.program import Program
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.state import named_state
 from accuracy.taps.hooks import named_arguments, named_tensors
 
 #: From the named tensors of a result to the gradients of some of them.
@@ -23,6 +28,7 @@ class WithGradients(nn.Module):
 
     `upstream` has the gradient, if any, of each tensor in the result. `inputs` are names of the
     arguments' tensors, and `weights` has parameters by the names under which to return them.
+    With `forwards`, autograd follows those in place of hand-written backward methods.
     """
 
     def __init__(
@@ -31,9 +37,11 @@ class WithGradients(nn.Module):
         upstream: Mapping[str, Tensor | None],
         inputs: Sequence[str],
         weights: Mapping[str, Tensor],
+        forwards: Sequence[Forward | None] = (),
     ) -> None:
         super().__init__()
         self.fn, self.upstream, self.inputs, self.weights = fn, upstream, inputs, weights
+        self.forwards = forwards
         self.__name__ = getattr(fn, "__name__", type(fn).__name__)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -58,7 +66,8 @@ class WithGradients(nn.Module):
         args, kwargs = internals.tree_map_only(
             Tensor, lambda x: copies.get(id(x), x), (args, kwargs)
         )
-        result = self.fn(*args, **kwargs)
+        with replaying_forwards(self.forwards) if self.forwards else nullcontext():
+            result = self.fn(*args, **kwargs)
         wanted = {f"input {name}": leaves[id(given[name])] for name in self.inputs} | dict(
             self.weights
         )
@@ -83,40 +92,65 @@ def with_gradients(
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    upstream: Upstream | None,
+    upstream: Upstream | None = None,
+    casts: str = "auto",
+    *,
+    only_required: bool = False,
 ) -> WithGradients:
-    """For every float input and parameter that the result depends on. Without `upstream`, the
-    result's gradients are drawn from a normal distribution, with a fixed seed."""
-    weights = dict(fn.named_parameters()) if isinstance(fn, nn.Module) else {}
-    given = named_arguments(args, kwargs)
-    inputs = [name for name, x in given if x.is_floating_point() or x.is_complex()]
+    """The mathematics of the gradient of every float input and parameter that the result depends
+    on. Without `upstream`, the result's gradients are drawn with a fixed seed."""
+    weights = {name: x for name, x in named_state(fn).items() if x.requires_grad}
+    given = [(name, x) for name, x in named_arguments(args, kwargs) if _is_differentiable(x)]
+    inputs = [name for name, x in given if x.requires_grad or not only_required]
     pulls: dict[str, Tensor | None] = {}
 
     def noting(*args: Any, **kwargs: Any) -> Any:
         result = fn(*args, **kwargs)
         tensors = list(named_tensors(result))
-        chosen = (upstream or _drawn)(tensors)
+        chosen = (upstream or drawn)(tensors)
         pulls.update((name, chosen[name].to(x) if name in chosen else None) for name, x in tensors)
         return result
 
-    try:
+    def used(forwards: Sequence[Forward | None] = ()) -> set[str]:
         with isolated(fn, inputs=(args, kwargs)), torch.inference_mode(False), torch.enable_grad():
             arguments = copy_inputs((tuple(args), dict(kwargs)))
-            found = WithGradients(noting, pulls, inputs, weights).gradients(*arguments)[1]
+            found = WithGradients(noting, pulls, inputs, weights, forwards).gradients(*arguments)[1]
+        return {name for name, (_, gradient) in found.items() if gradient is not None}
+
+    try:
+        with recording_forwards(casts) as forwards:
+            names = used()
     except Exception as error:
         raise AccuracyError(f"fn or its backward pass raised {describe(error)}") from error
-    used = {name for name, (_, gradient) in found.items() if gradient is not None}
-    if not used:
+    try:
+        names = used(forwards) if any(forwards) else names
+    except Exception as error:
+        raise AccuracyError(
+            f"a hand-written backward in fn has no true value, as autograd cannot differentiate "
+            f"its forward ({describe(error)}); state that gradient in a function that returns it"
+        ) from error
+    if not names:
         raise AccuracyError(
             "there is no gradient to judge: fn's result depends on no float input, and on no "
             "parameter that requires one"
         )
-    inputs = [name for name in inputs if f"input {name}" in used]
-    return WithGradients(fn, pulls, inputs, {k: x for k, x in weights.items() if k in used})
+    inputs = [name for name in inputs if f"input {name}" in names]
+    weights = {name: x for name, x in weights.items() if name in names}
+    return WithGradients(fn, pulls, inputs, weights, forwards if any(forwards) else ())
 
 
-def _drawn(results: Sequence[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
+def _is_differentiable(x: Tensor) -> bool:
+    return x.is_complex() or (x.is_floating_point() and x.itemsize > 1)
+
+
+def with_eagers_result(mathematics: Program, eager: Program) -> Program:
+    """The steps of the true gradients, beside what a hand-written backward gave."""
+    theirs = {name: getattr(eager, name) for name in ("result", "structure", "function")}
+    return replace(mathematics, restated=True, **theirs)
+
+
+def drawn(results: Sequence[tuple[str, Tensor]], seed: int = 0) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(seed)
 
     def like(x: Tensor) -> Tensor:
         dtype = torch.complex64 if x.is_complex() else torch.float32

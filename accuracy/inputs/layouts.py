@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,6 +83,13 @@ LAYOUTS: dict[str, Variant] = {
     "nan past the end": _guarded(embedded),
     "inf past the end": _guarded(lambda tensor: embedded(tensor, fill=math.inf)),  # for a maximum
 }
+
+
+def like(values: Tensor, model: Tensor) -> Tensor:
+    """The values, with their dimensions stored in the order of another tensor's."""
+    order = model.dim_order() if 0 not in model.stride() else range(model.ndim)
+    options: dict[str, Any] = {"dtype": values.dtype, "device": values.device}
+    return torch.empty_permuted(values.shape, list(order), **options).copy_(values.detach())
 
 
 def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -99,6 +99,8 @@ class Evidence:
         #: test's two weightings, the eight sums that `_bias` names.
         self._sums = torch.zeros(18, dtype=torch.float64)
         self._samples: list[Tensor] = []
+        #: The largest share of its limit that a test has found.
+        self.excess = 0.0
 
     def add(self, sums: Tensor, sample: Tensor) -> None:
         """`sample` holds the true values and the errors of some of the used components."""
@@ -146,6 +148,7 @@ class Evidence:
             math.sqrt(squared),
             SPREAD_LIMIT + CHANCE * math.sqrt(max(common, 1 / independent)),
         )
+        self.excess = max(self.excess, size / limit)
         if size <= limit:
             return None
         return Finding(
@@ -166,6 +169,7 @@ class Evidence:
         for sides, total, drift in zip(_SIDES, directions[::2], directions[1::2], strict=True):
             mean = total / weight
             limit = slack + max(drift / weight * math.copysign(1, mean), 0)
+            self.excess = max(self.excess, abs(mean) / limit)
             if abs(mean) > limit:
                 return Finding(
                     "bias",

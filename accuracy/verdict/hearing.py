@@ -296,7 +296,19 @@ class Hearing:
         free = (
             0.0 if verdict.name == "accurate" or self._special.count else self._free / max(count, 1)
         )
-        return replace(verdict, unconstrained=free, count=count)
+        return replace(verdict, unconstrained=free, count=count, excess=self._excess(verdict))
+
+    def _excess(self, verdict: Verdict) -> float:
+        if verdict.name in ("inaccurate", "wrong") and (
+            verdict.test not in _BY_VALUE or self._miscoded.count
+        ):
+            return math.inf
+        if "_weighing" not in vars(self):
+            return 0.0
+        found = self._weighing
+        return max(
+            found.beyond.worst / ELEMENT_LIMIT, found.evidence.excess, verdict.test in _BY_VALUE
+        )
 
     def _share(self, count: int, one: str = "has", several: str = "have") -> str:
         total = self.ref.shape.numel()

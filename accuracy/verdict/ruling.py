@@ -29,6 +29,8 @@ class Verdict:
     beyond: Tensor | None = None
     #: The element that is worst against the budget.
     index: tuple[int, ...] | None = None
+    #: How far the errors go, as a multiple of what the strictest test allows.
+    excess: float = 0.0
 
     @property
     def ok(self) -> bool:

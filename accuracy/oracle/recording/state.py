@@ -124,6 +124,22 @@ def captured_tensors(fn: Any) -> list[Tensor]:
         return [x for x in found if isinstance(x, Tensor) and _is_ordinary_leaf(x)]
 
 
+def named_state(fn: Any) -> dict[str, Tensor]:
+    """The parameters and buffers of the modules that a function is or can reach, and the other
+    tensors that it captures and that require a gradient."""
+    reached = list(_reachable([fn]))
+    modules = [x for x in reached if isinstance(x, nn.Module)]
+    found: dict[int, tuple[str, Tensor]] = {}
+    for count, module in enumerate(modules):
+        prefix = f"{type(module).__name__}{count}" * (len(modules) > 1)
+        for name, x in (*module.named_parameters(prefix), *module.named_buffers(prefix)):
+            found.setdefault(id(x), (name, x))
+    for x in reached:
+        if isinstance(x, Tensor) and x.requires_grad and x.is_leaf:
+            found.setdefault(id(x), (f"parameter {len(found)}", x))
+    return dict(found.values())
+
+
 def keep_contents(stack: ExitStack, objects: Iterable[Any]) -> None:
     """Undo assignments inside objects that are passed as they are, such as a cache of keys."""
     for x in {id(x): x for _, x, _ in walk(list(objects), {})}.values():

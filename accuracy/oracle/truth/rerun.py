@@ -38,7 +38,13 @@ def _widened(x: Any) -> Any:
 def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
     def run(step: Step, args: Any, kwargs: Any) -> Any:
         args, kwargs = substitute((args, kwargs), Tensor | torch.dtype | torch.device, _widened)
-        return step.op(*args, **kwargs)
+        try:
+            return step.op(*args, **kwargs)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise_if_out_of_memory(error, "fn in float64")
+            raise AccuracyError(
+                f'{step.name} does not run in float64; use oracle="auto"'
+            ) from error
 
     return program.replay(inputs, run)
 

@@ -1,0 +1,306 @@
+"""The course of a check: the given input, the plan, the near misses, and what counts as failing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from accuracy.causes.probes import Arguments
+from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.tiles.slicing import largest_tensor
+from accuracy.studies.check import conduct
+from accuracy.studies.check.bench import Attempt, Bench
+from accuracy.studies.check.draws import GIVEN, LIKE_GIVEN, NORMAL, Recipe, state_for, tensors_for
+from accuracy.studies.check.plan import Plan, fitted, switches_of
+from accuracy.studies.check.result import CheckRow
+from accuracy.studies.check.space import Space
+from accuracy.verdict.matching import output_paths
+
+#: A search works on inputs of this many elements, and grows them to so many times that.
+_WORKING, _GROWTH = {"cpu": 2**13, "cuda": 2**18}, 16
+#: No case may have a larger tensor, inside `fn` either, or take longer than this many seconds.
+_LARGEST, _SLOWEST = {"cpu": 2**23, "cuda": 2**28}, 2.0
+#: Hundreds of cases are tried, so a failure counts at once only if it is this far over the limit.
+_CLEARLY = 3.0
+#: Otherwise it must recur on so many fresh draws, which go this far over the limit on average.
+_REDRAWS, _ON_AVERAGE = 3, 1.25
+#: Errors over this share of the limit are followed, from so many cases, for so many steps.
+_NEAR, _STARTS, _STEPS = 0.4, 3, 5
+_MIXED = 120
+
+
+@dataclass(frozen=True)
+class Found:
+    recipe: Recipe
+    attempt: Attempt
+    arguments: Arguments
+    case: str
+
+
+class Stop(Exception):
+    """The time is up, or the kernel has failed."""
+
+
+class Search:
+    def __init__(
+        self, bench: Bench, arguments: Arguments, seconds: float, seed: int, **options: Any
+    ) -> None:
+        self.bench, self.arguments, self.seed, self.options = bench, arguments, seed, options
+        self.deadline = time.monotonic() + seconds
+        self.rows: list[CheckRow] = []
+        self.notes: list[str] = []
+        self.objections: list[str] = []
+        self.failure: Found | None = None
+        self.extremes: list[Found] = []
+        self.sizes: tuple[int, ...] = ()
+        self._near: list[tuple[float, Recipe]] = []
+        #: For each output of the given case, by its path: whether any case has judged it.
+        self._judged: dict[str, bool] = {}
+        self._seen: set[Recipe] = set()
+
+    def run(self) -> None:
+        bench, program = self.bench, record(self.bench.fn, *self.arguments, self.bench.casts)
+        state = {name: bench.state[name] for name in bench.stand("followed")[0]}
+        pin, bounds = self.options["pin"], self.options["bounds"]
+        self.space = Space(bench.fn, self.arguments, program, state, bench.holding, pin, bounds)
+        self.sizes = tuple(dimension.size for dimension in self.space.dimensions)
+        self.device = "cuda" if any(ref.device.type == "cuda" for ref in program.leaves) else "cpu"
+        try:
+            self._search(self._given())
+        except Stop:
+            if self.failure is None and not self.objections:
+                self.notes.append("the time ran out before the search was over")
+        if missing := [path for path, judged in self._judged.items() if not judged]:
+            reason = next((row.reason for row in self.rows if row.verdict == "unjudged"), "")
+            what = f"output {missing[0]}" if missing[0] else "the result"
+            self.objections += [f"no case judged {what}: {reason}"] * (self.failure is None)
+
+    # One case
+
+    def build(self, recipe: Recipe) -> Arguments:
+        return self.space.call_with(tensors_for(recipe, self.space))
+
+    def attempt(self, recipe: Recipe, arguments: Arguments, is_given: bool = False) -> Attempt:
+        """The caller holds the parameters."""
+        return self.bench.attempt(recipe, arguments, self.others(recipe, arguments), is_given)
+
+    def others(self, recipe: Recipe, arguments: Arguments) -> Arguments | None:
+        """The second arguments of a test of conduct."""
+        if not recipe.conduct:
+            return None
+        tensors = self.space.tensors_in(arguments)
+        sizes = self.space.sizes_of(tensors) or ()
+        if recipe.conduct != conduct.ALONE:
+            return self.build(Recipe(sizes))
+        batch = self._batch()
+        return self.space.call_with(
+            [x[:1].clone() if (k, 0) in batch else x for k, x in enumerate(tensors)]
+        )
+
+    def _batch(self) -> tuple[tuple[int, int], ...]:
+        axes = next((d.axes for d in self.space.dimensions if (0, 0) in d.axes), ())
+        return axes if all(dim == 0 for _, dim in axes) else ()
+
+    def measure(self, recipe: Recipe, is_given: bool = False) -> Found:
+        arguments = self.build(recipe)
+        with self.bench.holding(state_for(recipe, self.space)):
+            attempt = self.attempt(recipe, arguments, is_given)
+        return Found(recipe, attempt, arguments, recipe.describe(self.space, self.sizes))
+
+    def _try(self, group: str, recipe: Recipe) -> Attempt:
+        if time.monotonic() > self.deadline:
+            raise Stop
+        found = self.measure(recipe, group == "given")
+        attempt, verdict = found.attempt, str(found.attempt.status)
+        is_apart = (attempt.is_extreme or recipe.extreme) and not self.options["extreme"]
+        if verdict == "failed" and not attempt.is_fatal:
+            if recipe.conduct in conduct.OF_DETERMINISM and not self.options["deterministic"]:
+                self.notes += [attempt.reason] * (attempt.trial is None)
+                verdict = "noted"
+            elif is_apart:
+                self.extremes += [found] * (not recipe.varies_state)
+                verdict = "noted"
+            elif group != "given" and not self._recurs(found):
+                verdict = "unconfirmed"
+        group = "extremes" if attempt.is_extreme else group
+        self.rows.append(CheckRow(group, found.case, verdict, attempt.excess, attempt.reason))
+        if verdict == "failed":
+            self.failure = found
+            raise Stop
+        if attempt.trial and not is_apart:
+            paths = output_paths(attempt.trial.program.result)
+            self._judged |= {paths[k]: True for k in attempt.passed if paths[k] in self._judged}
+            if attempt.excess > _NEAR and recipe.kind != GIVEN and not recipe.conduct:
+                self._near.append((attempt.excess, recipe))
+        return attempt
+
+    def _recurs(self, found: Found) -> bool:
+        if found.attempt.excess >= _CLEARLY:
+            return True
+        excesses = []
+        for turn in range(1, _REDRAWS + 1):
+            again = self.measure(replace(found.recipe, seed=found.recipe.seed + turn * 10**6))
+            if again.attempt.status != "failed" or again.attempt.is_extreme:
+                return False
+            excesses.append(min(again.attempt.excess, _CLEARLY))
+        return sum(excesses) / len(excesses) >= _ON_AVERAGE
+
+    # The course
+
+    def _given(self) -> Recipe:
+        """Judged as `assert_accurate` would, whatever the time. Gives the recipe to go on from."""
+        deadline, self.deadline = self.deadline, math.inf
+        recipe, asked = Recipe(self.sizes, seed=self.seed * 10**4), self.options["grad"]
+        self._hold_to(self._try("given", recipe))
+        by_input = any(x.requires_grad for x in tensors_of(self.arguments))
+        by_weight = bool(self.bench.stand("followed")[1])
+        if asked or (asked is None and torch.is_grad_enabled() and (by_input or by_weight)):
+            recipe = self._given_with_gradients(recipe, needed=bool(asked or by_input))
+        self.deadline = deadline
+        return recipe
+
+    def _given_with_gradients(self, recipe: Recipe, needed: bool) -> Recipe:
+        """A module's parameters ask for gradients even where its kernel is for inference."""
+        both = replace(recipe, gradients=True)
+        if not needed and not self._depends_on_weights():
+            return recipe
+        attempt = self._try("given", both)
+        if attempt.status == "unsupported" and not needed:
+            return recipe
+        self._judged.clear()
+        self._hold_to(attempt)
+        return both
+
+    def _depends_on_weights(self) -> bool:
+        results = self.space.result([slot.given for slot in self.space.inputs])
+        return any(x.requires_grad for x in results or ())
+
+    def _hold_to(self, attempt: Attempt) -> None:
+        if attempt.trial is None:
+            self.objections.append(f"it refuses the given input: {attempt.reason}")
+            raise Stop
+        if attempt.status == "unjudged" and attempt.place is not None:
+            self.objections.append(f"it is undecided on the given input: {attempt.reason}")
+        paths = output_paths(attempt.trial.program.result)
+        sizes = (ref.shape.numel() for ref in attempt.trial.program.outputs)
+        self._judged = {
+            path: place in attempt.passed
+            for place, (path, size) in enumerate(zip(paths, sizes, strict=True))
+            if size or len(paths) == 1
+        }
+
+    def _search(self, given: Recipe) -> None:
+        small = replace(given, sizes=fitted(self.space, self.sizes, _WORKING[self.device]))
+        if small != given and self._try("sizes", small).status == "unsupported":
+            small = given
+        self._of_conduct(replace(small, kind=LIKE_GIVEN, gradients=False))
+        usual, attempt = self._usual(replace(small, varies_state=self._can_vary_state(small)))
+        most = max(
+            _WORKING[self.device] * _GROWTH,
+            max(map(math.prod, self.space.shapes(small.sizes)), default=0),
+        )
+        switches = switches_of(attempt.trial.program) if attempt.trial else {}
+        plan = Plan(self.space, usual, switches, most, self.seed)
+        cases = plan.likeliest()
+        self._try_all(itertools.islice(cases, 40))
+        if usual.sizes and not self.bench.backend.name:
+            odd = plan.with_size(usual, len(usual.sizes) - 1, usual.sizes[-1] + 1)
+            self._try("conduct", replace(odd, conduct=conduct.UNWRITTEN, gradients=False))
+        for place in reversed(range(len(usual.sizes))):
+            self._climb_ladder(plan, place, attempt)
+        self._try_all(itertools.islice(cases, 80))
+        self._try_all(zip(itertools.repeat("extremes"), plan.extremes()))
+        self._follow_near_misses(plan)
+        self._try_all(cases)
+        self._try_all(zip(itertools.repeat("mixed", _MIXED), plan.mixed(), strict=False))
+        self._follow_near_misses(plan)
+
+    def _try_all(self, cases: Iterator[tuple[str, Recipe]]) -> None:
+        for group, recipe in cases:
+            if (key := replace(recipe, seed=0)) not in self._seen or group == "mixed":
+                self._seen.add(key)
+                self._try(group, recipe)
+
+    def _usual(self, start: Recipe) -> tuple[Recipe, Attempt]:
+        """The most telling values on which every output is judged, to go with other changes."""
+        for kind, scale in ((NORMAL, 1.0), (NORMAL, 0.25), (LIKE_GIVEN, 1.0), ("positive", 1.0)):
+            recipe = replace(start, kind=kind, scale=scale, others=kind)
+            attempt = self._try("values", recipe)
+            if attempt.status == "ok" and not attempt.is_extreme:
+                return recipe, attempt
+        return replace(start, kind=LIKE_GIVEN, others=LIKE_GIVEN), attempt
+
+    def _can_vary_state(self, recipe: Recipe) -> bool:
+        """A kernel that holds other floats may have packed its weights, and then cannot follow."""
+        names, _, has_others = self.bench.stand("followed")
+        held = [name for name in self.bench.state if name not in names]
+        if has_others and not self.bench.backend.name:
+            held += [name for name in names if not self._responds_to(name, recipe)]
+            self.space.keep(held)
+        if floats := [name for name in held if self.bench.state[name].is_floating_point()]:
+            more = " and others" * (len(floats) > 3)
+            self.notes.append(
+                f"{', '.join(floats[:3])}{more} did not vary: the kernel has no live copy"
+            )
+        return any(slot.key is None and slot.role.kind == "real" for slot in self.space.slots)
+
+    def _responds_to(self, name: str, recipe: Recipe) -> bool:
+        values = state_for(replace(recipe, varies_state=True), self.space)
+        if name not in values:
+            return True
+        arguments, results = self.build(replace(recipe, kind=LIKE_GIVEN)), []
+        for state in ({}, {name: values[name]}):
+            with self.bench.holding(state):
+                results.append(self.bench.bits(arguments))
+        return results[0] != results[1]
+
+    def _of_conduct(self, recipe: Recipe) -> None:
+        """Before any other values, so that a remembered answer is known for what it is."""
+        for test in conduct.TESTS if not self.bench.backend.name else ():
+            if test != conduct.ALONE or self._has_separate_rows(recipe):
+                self._try("conduct", replace(recipe, conduct=test))
+
+    def _has_separate_rows(self, recipe: Recipe) -> bool:
+        if not self._batch():
+            return False
+        arguments = self.build(recipe)
+        calls = arguments, self.others(replace(recipe, conduct=conduct.ALONE), arguments)
+        whole, alone = (self.space.result(self.space.tensors_in(x)) for x in calls if x)
+        if not whole or not alone or not all(x.ndim and len(x) > 1 for x in whole):
+            return False
+        pairs = [
+            (x[:1].detach().double(), y.detach().double())
+            for x, y in zip(whole, alone, strict=True)
+        ]
+        return all(x.shape == y.shape and (x - y).norm() <= x.norm() / 32 for x, y in pairs)
+
+    def _climb_ladder(self, plan: Plan, place: int, attempt: Attempt) -> None:
+        """For as long as the next case should fit, even if its work grows with the square."""
+        size = plan.usual.sizes[place]
+        for recipe in plan.ladder(place):
+            growth, trial = recipe.sizes[place] / size, attempt.trial
+            largest = largest_tensor(trial.program, streamed=False) if trial else 0
+            too_slow = attempt.seconds * growth > _SLOWEST and size > plan.usual.sizes[place]
+            if largest * growth**2 > 4 * _LARGEST[self.device] or too_slow:
+                return
+            if (found := self._try("sizes", recipe)).trial:
+                size, attempt = recipe.sizes[place], found
+
+    def _follow_near_misses(self, plan: Plan) -> None:
+        starts = sorted(self._near, key=lambda near: -near[0])[:_STARTS]
+        for excess, recipe in starts:
+            for _ in range(_STEPS):
+                tried = ((self._try("near misses", x), x) for x in plan.neighbours(recipe))
+                scores = [(x.excess, y) for x, y in tried if x.trial and not x.is_extreme]
+                best = max(scores, key=lambda score: score[0], default=(0.0, recipe))
+                if best[0] < 1.1 * excess:
+                    break
+                excess, recipe = best
+        self._near.clear()
