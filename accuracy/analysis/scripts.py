@@ -174,6 +174,9 @@ def _position(trial: Trial, measured: Measurement, place: int) -> int:
 def _truth(part: Measurement, verdict: Verdict) -> list[tuple[int, str, float]]:
     precise, output = part.precise, part.output.cpu()
     chosen = precise.known.cpu() & (True if verdict.beyond is None else verdict.beyond.cpu())
+    if verdict.beyond is None and output.is_floating_point():  # the others would dilute the mean
+        off = chosen & (output.double() != round_to_format(precise.value.cpu(), precise.dtype))
+        chosen = off if off.any() else chosen
     values, residuals = precise.value.cpu().flatten(), precise.residual.cpu().flatten()
     rows = []
     for index in chosen.flatten().nonzero()[:_MOST_ELEMENTS, 0].tolist():

@@ -15,7 +15,7 @@ from torch import Tensor
 from accuracy.budget import drift, grants
 from accuracy.budget.elementwise import of_exponent
 from accuracy.budget.fused import is_moderate, units
-from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, Error, Noisy
+from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, Error, Noisy, nearest
 from accuracy.budget.sums import TRUNCATION
 from accuracy.floats import TF32
 from accuracy.oracle.evaluation.scores import Block, Scores
@@ -167,6 +167,8 @@ def _leaning(attention: _Attention, sample: Tensor, mean: Tensor) -> Error:
     """Equal weights round alike, and so do the equal terms of the two sums."""
     fmt, count = attention.setting.working, attention.scores.keys
     one = mean.new_ones(len(mean), 1, 1)
+    if attention.half:  # weights that are nearly equal round alike too
+        sample = nearest(sample, attention.setting.storage)
     weights = drift.Factor.sampled(sample, count, fmt, one)
     if attention.half:
         return (

@@ -72,6 +72,7 @@ def check(
     options |= {"pin": pin or {}, "bounds": bounds or {}}
     search = Search(bench, copy_inputs((inputs, keywords_of(kwargs))), seconds, seed, **options)
     with warnings.catch_warnings(action="ignore"):  # they would be of cases that nobody wrote
+        warnings.filterwarnings("error", ".*degrees of freedom")  # which torch prints on a replay
         search.run()
         failures = (answer(search, search.failure),) if search.failure else ()
         extremes = tuple(failure_of(search, found) for found in search.extremes)

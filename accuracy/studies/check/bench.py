@@ -29,11 +29,15 @@ from accuracy.studies.check import conduct
 from accuracy.studies.check.draws import Recipe
 from accuracy.studies.check.space import is_finite
 from accuracy.studies.check.stand import Manner, Stand, stand_for
+from accuracy.verdict.ruling import Verdict
 
 #: In a search, errors under this are no fault: so near underflow, sound kernels differ.
 _DUST = {32: 2.0**-100, 64: 2.0**-900}
 #: A result within this factor of its format's largest value is near overflow.
 _HEADROOM = 16
+#: On made-up data, such as nearly equal values, a sound kernel's roundings may lean this many
+#: times as far as the test for bias allows.
+_LEANING = 4.0
 _MISCONDUCT, _FATAL = "Misconduct: ", ("timed out", "the worker process")
 
 
@@ -68,6 +72,8 @@ class Bench:
         self.fn, self.oracle, self.casts, self.every_grad = fn, oracle, casts, every_grad
         self.is_eager = backend.name == "eager" and backend.device is None
         self.label = "fn's own code" if backend.label == "eager" else backend.label
+        if self.is_eager:
+            backend = Backend(self.label, given=fn, numerics=backend.numerics)
         self.backend, self.state = replace(backend, label=self.label), named_state(fn)
         self.stand = stand_for(fn if backend.name else backend.given, self.state)
         self._given_is_ordinary: bool | None = None
@@ -176,7 +182,7 @@ class Bench:
         if self.label in trial.mismatches:
             return Attempt("failed", trial.mismatches[self.label], math.inf)
         trial.judge([self.label])
-        mine = trial.verdicts[self.label]
+        mine = [x if is_given else _in_a_search(x) for x in trial.verdicts[self.label]]
         passed = frozenset(k for k, x in enumerate(mine) if x.ok and x.count)
         if all(x.ok for x in mine):
             return Attempt("ok", "", max(x.excess for x in mine), passed=passed)
@@ -192,6 +198,13 @@ class Bench:
         worst = next(mine[k] for k in [*held, *(k for k, x in enumerate(mine) if not x.ok)])
         reason = worst.reason if held else f"eager is not ok either: {worst.reason}"
         return Attempt("unjudged", reason, place=held[0] if held else None, passed=passed)
+
+
+def _in_a_search(verdict: Verdict) -> Verdict:
+    if verdict.test != "bias":
+        return verdict
+    excess = verdict.excess / _LEANING
+    return replace(verdict, excess=excess, name=verdict.name if excess > 1 else "within_budget")
 
 
 def _perform(remote: Callable[..., Any], manner: Manner, /, *args: Any, **kwargs: Any) -> Any:
