@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from accuracy import internals
 from accuracy.budget.amplifier import UNSTABLE, Amplifier, Search, roundings_lost, typical
 from accuracy.budget.arithmetic import BudgetMath, components
 from accuracy.budget.candidates import Candidate, Owners, Ways, followed
@@ -268,7 +269,7 @@ class Budget:
             outside = {
                 ref: _from_outside(math, program.leaves[ref])
                 for ref in program.undefined
-                if ref in program.leaves and program.leaves[ref].layout == torch.strided
+                if ref in program.leaves and internals.has_plain_memory(program.leaves[ref])
             }
             return evaluate(program, math, given={**given, **outside}, around=steps), steps
 

@@ -89,6 +89,7 @@ def test_an_output_in_a_rarer_float8_is_judged(name, casts):
     assert "wrong" in repr(result)
 
 
+@pytest.mark.filterwarnings("error:the search for a cause")
 def test_packed_float4_is_judged_by_its_values(tmp_path):
     def fn(packed):
         return (packed.view(torch.uint8) ^ 0x88).view(packed.dtype)

@@ -55,6 +55,13 @@ def test_a_quantized_model_is_judged(name, device):
     assert result["off"].verdict == "inaccurate"
 
 
+def test_a_quantized_weight_may_be_an_input():
+    model, quantized, x = models(CONFIGS["float8 weights"])
+    backends = {"unquantized": lambda x, _: F.linear(x, model[0].weight)}
+    result = accuracy.compare(F.linear, x, quantized[0].weight, backends=backends)
+    assert (result["eager"].ok, result["unquantized"].verdict) == (True, "inaccurate")
+
+
 def test_an_mx_layer_means_the_specification():
     model, quantized, x = models(MXFP4)
     left, right = (
