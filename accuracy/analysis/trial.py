@@ -16,7 +16,7 @@ from accuracy.analysis.seeking import causes_of
 from accuracy.backends.running import Run
 from accuracy.budget import Budget
 from accuracy.budget.emulated import budget_of
-from accuracy.causes.probes import Arguments, Rerun, Subject
+from accuracy.causes.probes import Arguments, Rerun, Subject, can_be_probed
 from accuracy.errors import AccuracyError
 from accuracy.floats.calibrated import Quantization
 from accuracy.floats.numerics import Numerics
@@ -219,7 +219,7 @@ class Trial:
         subject = Subject(
             program,
             self.budget(label),
-            self.arguments,
+            self.arguments if can_be_probed(self.arguments) else None,
             mine.rerun,
             eager.rerun,
             mine.kernel,

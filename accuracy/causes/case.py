@@ -106,10 +106,7 @@ class Case:
         return {
             ref: at_home(tensor.detach().float() if ref.dtype.itemsize == 1 else tensor.detach())
             for ref, tensor in program.leaves.items()
-            if ref in used
-            and ref.dtype.is_floating_point
-            and not ref.is_discrete
-            and ref.shape.numel()
+            if ref in used and not (ref.is_discrete or ref.dtype.is_complex) and ref.shape.numel()
         }
 
     def name_of(self, ref: Ref) -> str:

@@ -15,7 +15,7 @@ from accuracy.budget import Budget
 from accuracy.causes.elements import flat_real
 from accuracy.causes.emulation import Change
 from accuracy.causes.tracing import record_kernel
-from accuracy.internals import tree_flatten, tree_leaves, tree_unflatten
+from accuracy.internals import is_wrapper, tree_flatten, tree_leaves, tree_unflatten
 from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.tiles.tiling import Tile, at_home, with_float64
 from accuracy.verdict.matching import Mismatch, matched_outputs
@@ -113,6 +113,12 @@ class Subject:
         ):
             return None
         return flat_real(self.window.tile.of(output) if self.window else output)
+
+
+def can_be_probed(arguments: Arguments | None) -> bool:
+    """A probe reads and changes values, which it cannot where they are quantized or packed."""
+    tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor))
+    return not any(is_wrapper(x) or x.dtype == torch.float4_e2m1fn_x2 for x in tensors)
 
 
 def with_values(tensor: Tensor, values: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from accuracy.budget.noisy import real_parts
 from accuracy.budget.probes import root_mean_square
 from accuracy.errors import AccuracyError
 from accuracy.floats import Format, format_of, round_to_format, ulp
+from accuracy.internals import is_wrapper
 from accuracy.metrics import Summary, absolute_error, summarize, ulp_error
 from accuracy.metrics.summary import merge
 from accuracy.oracle.program import Ref
@@ -390,7 +391,8 @@ class Hearing:
         if not self._left.snr_db <= 20 * math.log10(2):
             return False
         program = self.budget.program
-        inputs = (program.leaves[ref].to_dense() for ref in program.inputs if ref.dtype in FLOATS)
+        given = (program.leaves[ref] for ref in program.inputs if ref.dtype in FLOATS)
+        inputs = (x.to_dense() for x in given if not is_wrapper(x))
         samples = (x.flatten()[:: Sample(x.shape).step] for x in inputs)
         scale = max((float(root_mean_square(real_parts(x))) for x in samples), default=0.0)
         return self._left.rmse > min(scale, 1.0) * max(self.format.epsilon, 2.0**-23) / 2

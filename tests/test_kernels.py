@@ -2,8 +2,7 @@ import threading
 
 import pytest
 
-from accuracy import internals
-from accuracy.metrics import threads
+from accuracy import internals, kernels
 
 
 @pytest.fixture(params=["torch's threads", "a forked child's"], autouse=True)
@@ -14,7 +13,7 @@ def either_kind(request, monkeypatch):
 
 def test_each_task_runs_once_and_beside_the_others():
     meeting, met = threading.Barrier(3, timeout=60), []
-    threads.run_together([lambda: met.append(meeting.wait())] * 3)
+    kernels.run_together([lambda: met.append(meeting.wait())] * 3)
     assert sorted(met) == [0, 1, 2]
 
 
@@ -24,4 +23,4 @@ def test_what_a_task_raises_reaches_the_caller(kind):
         raise kind
 
     with pytest.raises(kind):
-        threads.run_together([int, fail])
+        kernels.run_together([int, fail])
