@@ -164,9 +164,10 @@ class Steps:
         result, rule = step.outputs[0], find_rule(step.op)
         narrower = rule and rule.product and self.widths.half(ref)
         if not result.is_discrete and self.widths.of(ref).bits > self.widths.of(result).bits:
-            narrower = self.widths.of(result)
-        if narrower and is_decision(step):  # nothing comes before it but the working precision
-            narrower = format_of(torch.float32)
+            own = self.widths.of(result)  # but a product's scales are kept in float32
+            narrower = own if own.bits >= (32 if rule and rule.product else 16) else narrower
+            if is_decision(step):  # nothing comes before it but the working precision
+                narrower = format_of(torch.float32)
         if narrower:
             x = self._each_part(x, lambda part: stored(part, narrower))
         # A tile may be too thin to show that an operand is repeated.

@@ -95,6 +95,8 @@ class Widths:
         floats = [ref for ref in (*step.outputs, *step.operands) if not ref.is_discrete]
         if not floats:
             return _DOUBLE
+        if floats[0].dtype.itemsize == 1:  # float8 is for results alone
+            return self._or_declared(_SINGLE)
         rule, half = find_rule(step.op), self.half(floats[0])
         if half is None or step.pointwise or step.moves:
             return self.of(floats[0])

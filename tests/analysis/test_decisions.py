@@ -196,3 +196,13 @@ def test_tiles_give_the_verdicts_of_the_whole(fn, sound, faulty):
         cut = compare(fn, x, backends={"sound": sound, "faulty": faulty})
     assert [m.ok for m in whole.values()] == [True, True, False]
     assert [m.reason for m in cut.values()] == [m.reason for m in whole.values()]
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(BF16, 1.004), (E4M3, 1.01)], ids=str)
+def test_a_scaled_product_must_use_its_float32_scales(dtype, factor):
+    def fn(a, b, scale, factor=1.0):
+        return torch._scaled_mm(a, b.T, scale * factor, scale, out_dtype=dtype)
+
+    inputs = X.to(E4M3), normal(48, 256, seed=1).to(E4M3), torch.tensor(0.31)
+    result = compare(fn, *inputs, backends={"it": fn(*inputs, factor)})
+    assert [m.ok for m in result.values()] == [True, False]

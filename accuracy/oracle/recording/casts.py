@@ -8,6 +8,7 @@ from typing import Any
 
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Ref, Step
+from accuracy.oracle.rules import find_rule
 
 CASTS = ("auto", "ignore", "keep")
 #: Given a value and its rounded copy, these compute the rounding error.
@@ -32,7 +33,7 @@ def with_casts(steps: Sequence[Step], casts: str) -> list[Step]:
     if casts != "auto":
         return [replace(step, casts=casts) for step in steps]
     makers = {ref: step for step in steps for ref in step.outputs}
-    kept = {step for step in steps if _is_cast(step) and step.outputs[0].dtype.itemsize == 1}
+    kept = {step for step in steps if _ends_in_float8(step)}
     for step in steps:
         if _contrasts(step):
             (a, first), (b, second) = (_source(ref, makers) for ref in step.operands)
@@ -43,6 +44,12 @@ def with_casts(steps: Sequence[Step], casts: str) -> list[Step]:
 
 def _is_cast(step: Step) -> bool:
     return step.name == "aten._to_copy" and not step.outputs[0].is_discrete
+
+
+def _ends_in_float8(step: Step) -> bool:
+    result, rule = step.outputs[0], find_rule(step.op)
+    rounds = _is_cast(step) or bool(rule and rule.product)
+    return rounds and result.dtype.itemsize == 1 and not result.is_discrete
 
 
 def _contrasts(step: Step) -> bool:

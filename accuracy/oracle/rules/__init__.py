@@ -34,4 +34,5 @@ def is_decision(step: Step) -> bool:
         result = step.outputs[0]
         narrows = step.casts == "keep" and result.dtype.itemsize <= step.operands[0].dtype.itemsize
         return result.dtype != torch.bool and (result.is_discrete or narrows)
-    return bool((found := find_rule(step.op)) and found.decides)
+    found, is_coded = find_rule(step.op), step.casts == "keep" and step.dtype.itemsize == 1
+    return bool(found and (found.decides or (found.product and is_coded)))

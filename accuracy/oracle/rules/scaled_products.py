@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.floats import unpack
+from accuracy.floats import finite_range, format_of, unpack
+from accuracy.oracle.enclosures.functions import rounding_to
 from accuracy.oracle.program import Ref, Step, collect
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import Box, Piece, arguments_of, by_labels, in_blocks, uncut
@@ -74,6 +75,15 @@ def _factor(math: Math, given: dict[str, Any], side: str) -> _Factor:
 
 
 def _finished(math: Math, total: Value, given: dict[str, Any]) -> Value:
+    """A float8 result is a cast like any other, which saturates."""
+    total, dtype = _with_bias_and_scale(math, total, given), math.step.outputs[0].dtype
+    if math.step.casts != "keep" or dtype.itemsize > 1:
+        return total
+    fmt = format_of(dtype)
+    return math.apply(rounding_to(fmt), math.clamp(total, *finite_range(fmt)))
+
+
+def _with_bias_and_scale(math: Math, total: Value, given: dict[str, Any]) -> Value:
     if (bias := given.get("bias")) is not None:
         total = (math.stored(total) if math.step.dtype.itemsize > 1 else total) + bias
     if (scale := given.get("scale_result")) is None:

@@ -60,7 +60,9 @@ def failure_of(search: Search, found: Found) -> CheckFailure:
         measurement = Measurement(label, "error" if attempt.is_fatal else "wrong", attempt.reason)
     else:
         measurement = attempt.trial.comparison[label]
-    return CheckFailure(found.case, tuple(found.arguments[0]), measurement, found.arguments[1])
+    return CheckFailure(
+        found.case, tuple(found.arguments[0]), measurement, dict(found.arguments[1])
+    )
 
 
 def _still_fails(attempt: Attempt, first: Attempt) -> bool:
@@ -71,9 +73,14 @@ def _still_fails(attempt: Attempt, first: Attempt) -> bool:
 
 def _plainest(search: Search, found: Found) -> Found:
     """Without each change that the failure does not need."""
-    plain: dict[str, Any] = {"gradients": False, "varies_state": False, "layout": ""}
     usual = search.sizes if _is_small(search) else found.recipe.sizes
-    for name, value in (*plain.items(), ("sizes", usual)):
+    plain: dict[str, Any] = {
+        "gradients": False,
+        "varies_state": False,
+        "layout": "",
+        "sizes": usual,
+    }
+    for name, value in plain.items():
         if getattr(found.recipe, name) != value and not (name == "layout" and found.recipe.only):
             simpler = search.measure(replace(found.recipe, **{name: value}))
             found = simpler if _still_fails(simpler.attempt, found.attempt) else found

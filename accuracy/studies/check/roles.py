@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -66,7 +66,8 @@ def _of_reals(x: Tensor, is_input: bool) -> Role:
 
 
 def _of_integers(x: Tensor, uses: list[tuple[Step, str, bool]], program: Program) -> Role:
-    x, limits, specials, opaque = x.long(), [], [], False
+    specials: list[Any] = []
+    x, limits, opaque = x.long(), [], False
     for step, name, is_direct in uses:
         arguments = arguments_of(step)
         if name in _INDICES and step.operands[0].dtype != torch.bool:

@@ -81,7 +81,8 @@ class Space:
     def _inputs(self) -> Iterator[Slot]:
         args, kwargs = self.arguments
         refs, seen = iter(self.program.inputs), set()
-        for key, argument in (*enumerate(args), *kwargs.items()):
+        named: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        for key, argument in named.items():
             tensors = tensors_of(argument)
             for count, (tensor, ref) in enumerate(zip(tensors, refs, strict=False)):
                 name = f"input {key}" + f"[{count}]" * (not isinstance(argument, Tensor))
@@ -117,7 +118,7 @@ class Space:
     def _by_key(self, given: Mapping[Any, Any], option: str) -> dict[Slot, Any]:
         if not isinstance(given, Mapping):
             raise AccuracyError(f"{option} must map inputs' positions or keywords to values")
-        found = {}
+        found: dict[Slot, Any] = {}
         for key, value in given.items():
             if not (slots := [x for x in self.slots if key in (x.key, x.name) and key is not None]):
                 known = dict.fromkeys(x.name if x.key is None else x.key for x in self.slots)
@@ -205,8 +206,8 @@ class Space:
         for slot, shape in zip(self.inputs, shapes, strict=True):
             x, limit = slot.given, self.limit_of(slot, shapes)
             x = x if list(x.shape) == list(shape) else layouts.like(layouts.resized(x, shape), x)
-            if limit is not None and limit < (slot.role.limit or 0):
-                x = torch.where((x >= limit) & (x < slot.role.limit), x % limit, x)
+            if limit is not None and limit < (before := slot.role.limit or 0):
+                x = _under(x, limit, before) if slot.role.is_index else x.clamp(max=limit)
             found.append(x)
         return found
 
@@ -261,6 +262,11 @@ class Space:
         """The size of each dimension, or None if the tensors have shapes outside this space."""
         sizes = tuple(tensors[d.axes[0][0]].shape[d.axes[0][1]] for d in self.dimensions)
         return sizes if self.shapes(sizes) == [list(x.shape) for x in tensors] else None
+
+
+def _under(x: Tensor, limit: int, before: int) -> Tensor:
+    """What was out of range before is a special value, and stays."""
+    return torch.where((x >= limit) & (x < before), x % limit, x)
 
 
 def is_finite(x: Tensor) -> bool:
