@@ -248,7 +248,9 @@ def test_packed_int4_weights(rows, group, inner_tiles, device):
 def test_a_cpu_divides_by_the_scale_of_the_result():
     a, b, one = codes(16, 32), codes(16, 32), torch.tensor(1.0)
     fn = partial(torch._scaled_mm, scale_result=torch.tensor(4.0), out_dtype=E4M3)
-    assert torch.equal(accuracy.precise(fn, a, b.T, one, one).value, a.double() @ b.double().T / 4)
+    assert torch.equal(
+        accuracy.precise(fn, a, b.T, one, one, casts="ignore").value, a.double() @ b.double().T / 4
+    )
     assert accuracy.compare(fn, a, b.T, one, one, backends=["eager"]).ok
 
 
