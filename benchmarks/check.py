@@ -67,11 +67,12 @@ def kernelbench(specimen: Specimen, seed: int, seconds: float) -> str:
 
 
 def stress(specimen: Specimen, seed: int, seconds: float) -> str:
-    """A failing row of the kernel, in a case where eager is ok."""
+    """A bad result where eager's is ok. A refusal is let pass, as `check` lets it."""
     fn, kernel, inputs = specimen.build(seed)
     result = accuracy.stress(fn, *inputs, backends={"it": kernel})
     fair = {row.case for row in result if row.backend == "eager" and row.ok}
-    return next((r.case for r in result.failures if r.backend == "it" and r.case in fair), "")
+    bad = (row for row in result.failures if row.backend == "it" and row.verdict != "error")
+    return next((row.case for row in bad if row.case in fair), "")
 
 
 GATES: dict[str, Gate] = {"check": check, "KernelBench": kernelbench, "stress": stress}

@@ -17,9 +17,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import cloudpickle
@@ -30,6 +31,9 @@ from accuracy.errors import AccuracyError, describe, ending_of
 _DEFAULT_TIMEOUT = 120.0
 _START_TIMEOUT = 300.0
 _LOG_BYTES = 8192
+# A call that prints without end must not fill the disk.
+_MOST_LOG_BYTES = 2**20
+_POLL_SECONDS = 0.1
 # The caller's import path comes first on the command line, so that both find the same modules.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:]; from accuracy.backends.worker import serve; serve()"
@@ -76,6 +80,22 @@ class Remote:
             return self._loaded().ask("call", self._key, cloudpickle.dumps(inputs), self._timeout)
 
 
+@contextmanager
+def own_worker() -> Iterator[None]:
+    """Within the block, a new process does the work, and it ends with the block. It is for code
+    that may leave a process unfit for others, as by patching torch."""
+    global _worker
+    with _lock:
+        usual, _worker = _worker, None
+    try:
+        yield
+    finally:
+        with _lock:
+            if _worker:
+                _worker.stop()
+            _worker = usual
+
+
 class _Worker:
     def __init__(self) -> None:
         self.keys: set[int] = set()
@@ -98,11 +118,36 @@ class _Worker:
         atexit.unregister(self.stop)
         if self.owner != os.getpid():
             return
-        self.process.kill()
+        self._kill()
         self.process.wait()
         for stream in (self.process.stdin, self.process.stdout, self.log):
             with suppress(OSError):
                 stream.close()  # type: ignore[union-attr]
+
+    def _kill(self) -> None:
+        """Its descendants too: a compiler would run on, and a fork would hold the pipe open."""
+        import psutil
+
+        if self.process.poll() is None:
+            with suppress(psutil.Error):
+                for descendant in psutil.Process(self.process.pid).children(recursive=True):
+                    with suppress(psutil.Error):
+                        descendant.kill()
+        self.process.kill()
+
+    def _clear_log(self) -> None:
+        self.log.truncate(0)
+        self.log.seek(0)  # the worker writes at this same offset
+
+    def _watch(self, timeout: float, over: threading.Event, expired: threading.Event) -> None:
+        deadline = time.monotonic() + timeout
+        while not over.wait(_POLL_SECONDS):
+            if time.monotonic() > deadline:
+                expired.set()
+                return self._kill()
+            with suppress(ValueError):  # the worker has just been stopped
+                if self.log.tell() > _MOST_LOG_BYTES:
+                    self._clear_log()
 
     def ask(self, action: str, key: int, payload: bytes, timeout: float) -> Any:
         requests, replies = self.process.stdin, self.process.stdout
@@ -110,16 +155,9 @@ class _Worker:
         assert replies
         released = [_released.pop() for _ in range(len(_released))]
         self.keys.difference_update(released)
-        self.log.truncate(0)
-        self.log.seek(0)  # the worker writes at this same offset
-        expired = threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            self.process.kill()
-
-        timer = threading.Timer(timeout, expire)
-        timer.start()
+        self._clear_log()
+        over, expired = threading.Event(), threading.Event()
+        threading.Thread(target=self._watch, args=(timeout, over, expired)).start()
         try:
             _send(requests, (action, key, payload, timeout, released))
             status, answer = pickle.load(replies)
@@ -135,7 +173,7 @@ class _Worker:
             self.stop()
             raise
         finally:
-            timer.cancel()
+            over.set()
         if status == "skipped":
             raise Skipped(answer)
         if status == "not implemented":  # whether that is a refusal is the caller's to say

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-import ast
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from accuracy.backends.registry import DEFAULT_BACKENDS
 from accuracy.cli._backends import Declared, chosen_backends, declared_numerics
+from accuracy.cli._inputs import (
+    Casts,
+    Dtype,
+    Grad,
+    High,
+    Keywords,
+    Low,
+    Oracle,
+    Seed,
+    Shapes,
+    assignments,
+    read_or_drawn,
+)
 from accuracy.cli._output import Check, Json, enforce, gate_fields, print_json, print_text
 from accuracy.cli._session import current
 from accuracy.errors import AccuracyError
@@ -43,27 +55,15 @@ def command(
         Path | None,
         typer.Option(help="A file of outputs that were computed elsewhere from the same inputs."),
     ] = None,
-    dtype: Annotated[
-        str | None,
-        typer.Option(help="Of generated inputs (float32); a file's floats are rounded to it."),
-    ] = None,
-    shapes: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--shape", help="Such as 64x128 (1024). Give one for all inputs, or one each."
-        ),
-    ] = None,
-    low: Annotated[
-        float | None, typer.Option(help="With --high, draw uniformly. The default is normal.")
-    ] = None,
-    high: Annotated[float | None, typer.Option(help="The other end of that range.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of generated inputs.")] = 0,
-    keywords: Annotated[
-        list[str] | None,
-        typer.Option("--kwarg", "-k", help="A keyword argument, such as dim=-1. May be repeated."),
-    ] = None,
-    oracle: Annotated[str, typer.Option(help="auto, mpmath or float64.")] = "auto",
-    casts: Annotated[str, typer.Option(help="auto, ignore or keep.")] = "auto",
+    dtype: Dtype = None,
+    shapes: Shapes = None,
+    low: Low = None,
+    high: High = None,
+    seed: Seed = 0,
+    keywords: Keywords = None,
+    grad: Grad = False,
+    oracle: Oracle = "auto",
+    casts: Casts = "auto",
     numerics: Declared = None,
     out: Annotated[Path | None, typer.Option(help="Save the result here, for diff.")] = None,
     json: Json = False,
@@ -74,16 +74,13 @@ def command(
 
     from accuracy.analysis.compare import compare
     from accuracy.floats import dtype_name
-    from accuracy.inputs.arguments import generated_inputs
     from accuracy.inputs.expressions import parse_function
     from accuracy.inputs.files import read_tensors
-    from accuracy.inputs.loading import Call, inputs_from_files, outputs_like
+    from accuracy.inputs.loading import outputs_like
     from accuracy.oracle.recording.recorder import record
 
-    if files and (shapes or low is not None or high is not None):
-        raise AccuracyError(
-            "--shape, --low and --high are for generated inputs; drop them or the files"
-        )
+    if outputs and grad:
+        raise AccuracyError("--grad must run a backend, and --outputs is finished; drop one")
     if outputs and not files:
         raise AccuracyError(
             "--outputs needs the inputs that they were computed from; give their file"
@@ -92,12 +89,8 @@ def command(
         from accuracy.studies.store import require_replaceable, save
 
         require_replaceable(out, "comparison")
-    fn, kwargs = parse_function(function), dict(map(_keyword, keywords or ()))
-    if files:
-        call = inputs_from_files(fn, files, dtype, kwargs)
-    else:
-        drawn = generated_inputs(fn, kwargs, shapes or (), dtype, low, high, seed)
-        call = Call(list(drawn.items()), {}, [])
+    fn, kwargs = parse_function(function), assignments(keywords)
+    call = read_or_drawn(fn, kwargs, files, dtype, shapes, (low, high), seed)
     inputs, kwargs = [x for _, x in call.inputs], call.keywords | kwargs
     if outputs:
         finished = read_tensors(outputs)
@@ -110,6 +103,7 @@ def command(
         oracle=oracle,
         casts=casts,
         numerics=declared_numerics(numerics),
+        grad=grad,
     )
     described = [
         {"name": name, "dtype": dtype_name(x.dtype), "shape": tuple(x.shape)}
@@ -140,15 +134,3 @@ def command(
     if out and not current().is_probe:
         save(result, out)
     enforce(result.objections(), check)
-
-
-def _keyword(option: str) -> tuple[str, Any]:
-    name, equals, text = option.partition("=")
-    if not equals or not name.strip().isidentifier():
-        raise AccuracyError(f"{option!r} is not a keyword argument; write it as dim=-1")
-    try:
-        return name.strip(), ast.literal_eval(text.strip())
-    except (TypeError, RecursionError, MemoryError):
-        raise AccuracyError(f"the value of {name} is malformed or nested too deeply") from None
-    except (ValueError, SyntaxError):
-        return name.strip(), text.strip()  # such as approximate=tanh

@@ -29,7 +29,7 @@ _DEEPEST = 8
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One call to survey: `fn(*inputs, **kwargs)`.
+    """One call to survey: `fn(*inputs, **kwargs)`. With `grad`, its gradients are judged too.
 
     >>> Case("exp of ones", torch.exp, (torch.ones(3),))
     Case('exp of ones': float32[3])
@@ -39,6 +39,11 @@ class Case:
     fn: Callable[..., Any]
     inputs: Sequence[Any] = ()
     kwargs: Mapping[str, Any] | None = None
+    grad: bool = False
+
+    @property
+    def digest(self) -> str:
+        return fingerprint((self.fn, self.inputs, self.kwargs, *["grad"] * self.grad))
 
     def __repr__(self) -> str:
         return f"Case({self.name!r}: {opinfo.describe_call(self.inputs, self.kwargs)})"
@@ -60,7 +65,7 @@ def own_cases(given: Any) -> dict[Place, Case]:
         if not (named and callable(case.fn) and isinstance(case.kwargs, Mapping | None)):
             raise AccuracyError(f"entry {len(found)} of cases is not a case; {usage}")
         inputs = tuple(case.inputs) if isinstance(case.inputs, tuple | list) else (case.inputs,)
-        case = replace(case, inputs=inputs, kwargs=dict(case.kwargs or {}))
+        case = replace(case, inputs=inputs, kwargs=dict(case.kwargs or {}), grad=bool(case.grad))
         tensors = tensors_of((case.inputs, case.kwargs))
         floats = [t for t in tensors if t.is_floating_point() or t.is_complex()] or tensors
         dtype = dtype_name(floats[0].dtype if floats else torch.get_default_dtype())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +13,14 @@ from typing import Any
 import pyarrow as pa
 
 from accuracy.errors import AccuracyError
+from accuracy.progress import progress
 from accuracy.studies.atomic import StrPath, as_path, locked
 from accuracy.studies.environment import differences
 from accuracy.studies.store import SURVEY_FILE, load, require_replaceable, save
 from accuracy.studies.survey.code import changed_files, digests
 from accuracy.studies.survey.result import Survey
 from accuracy.studies.survey.rows import SCHEMA, Place, Row
+from accuracy.tables import printable
 
 # The file is written whole, so each write waits this many times as long as the last one took.
 _PATIENCE = 50
@@ -40,8 +43,53 @@ def claimed(out: StrPath | None) -> Iterator[Path | None]:
         yield path
 
 
-def earlier_run(path: Path | None) -> Survey | None:
-    return load(path) if path and path.exists() and path.stat().st_size else None
+def earlier_run(
+    path: Path | None, selection: Mapping[str, Any], code: Mapping[str, str]
+) -> Survey | None:
+    """The survey in the file, if it is one that a run with this selection and code may follow."""
+    if not (path and path.exists() and path.stat().st_size):
+        return None
+    earlier = load(path)
+    if not earlier.complete:
+        require_same_code(path, earlier, code)
+    require_same_selection(path, earlier, selection)
+    return earlier
+
+
+def resumed(path: Path | None, earlier: Survey | None, start: Survey) -> Survey:
+    """`start`, with the rows of an unfinished earlier run."""
+    if earlier is None:
+        return start
+    require_same_selection(path, earlier, start.selection)
+    if earlier.complete:
+        return start
+    require_same(path, "environment", earlier.environment, start.environment)
+    kept = f"{len(earlier):,} of {earlier.planned:,} rows"
+    print(printable(f"Resuming {path}, which has {kept}."), file=sys.stderr)
+    return replace(start, _table=earlier._table, _code=earlier._code)
+
+
+def completed(
+    start: Survey,
+    path: Path | None,
+    places: Sequence[Place],
+    measure: Callable[[list[Place]], Iterable[tuple[list[Row], Sequence[str]]]],
+) -> Survey:
+    """Add the rows that `start` lacks. `measure` yields some, with the source files behind them."""
+    width, done = len(start.selection["backends"]), set(start._keys())
+    left = [place for place in places if place.key not in done]
+    if len(left) + len(done) != len(places):
+        raise AccuracyError(f"{path} holds cases that are no longer given; choose another file")
+    collector = Collector(replace(start, planned=len(places) * width), path)
+    try:
+        with progress(total=len(places), description="survey", unit="case") as bar:
+            bar.update(len(done))
+            for rows, files in measure(left):
+                collector.add(rows, files)
+                bar.update(len(rows) // width)
+        return collector.finish(places)
+    finally:
+        collector.write()
 
 
 def require_same_selection(

@@ -134,6 +134,8 @@ class Survey(Exportable, Gated):
         found = self._row(row)
         names = ("op", "dtype", "source", "sample_index", "variant", "arguments")
         place = Place(*(found[name] for name in names))
+        if place.source == "solution":
+            raise AccuracyError(f"{found['case']} is a solution's file; run the row's script")
         if place.source == "custom":
             for other, case in self._own.items():
                 if other.key == place.key and self._worker:
@@ -159,6 +161,7 @@ class Survey(Exportable, Gated):
         case = self.case(row)
         oracle = worker.oracle if worker else self.selection["oracle"]
         options = {"kwargs": case.kwargs, "oracle": oracle, "casts": self.selection["casts"]}
+        options["grad"] = case.grad
         if not worker and (declared := self.selection.get("numerics", {}).get(label)):
             options["numerics"] = declared
         return replace(compare(case.fn, *case.inputs, backends=backends, **options), name=case.name)

@@ -58,6 +58,8 @@ SCHEMA = pa.schema(
         ("variant", pa.string()),
         ("seed", pa.int64()),
         ("outputs", pa.string()),
+        *((name, pa.int64()) for name in ("tried", "unsupported")),
+        ("script", pa.string()),
     ]
 )
 
@@ -72,7 +74,7 @@ class Place:
 
     op: str
     dtype: str
-    #: "sample", "reference", "extreme" or "custom".
+    #: "sample", "reference", "extreme", "custom", or "solution", whose file is the `variant`.
     source: str
     sample_index: int | None = None
     variant: str = ""
@@ -84,6 +86,8 @@ class Place:
     def case(self) -> str:
         if self.source == "custom":
             return self.op
+        if self.source == "solution":
+            return self.variant
         if self.sample_index is None:
             return "all samples" if self.source == "sample" else f"all {self.source} inputs"
         if self.source == "extreme":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,18 +24,10 @@ from accuracy.studies.cluster.packing import pack, source_files
 from accuracy.studies.environment import differences
 from accuracy.studies.survey.cases import Case, fingerprint, own_cases
 from accuracy.studies.survey.code import digests
-from accuracy.studies.survey.file import (
-    Collector,
-    claimed,
-    earlier_run,
-    require_same,
-    require_same_code,
-    require_same_selection,
-)
+from accuracy.studies.survey.file import claimed, completed, earlier_run, resumed
 from accuracy.studies.survey.result import Survey
 from accuracy.studies.survey.rows import SCHEMA, Batch, Place, Row, rows_of, run_batch, unmeasured
 from accuracy.studies.survey.worker import Worker, preload
-from accuracy.tables import printable
 
 DTYPES = ("float16", "bfloat16", "float32")
 
@@ -97,7 +88,7 @@ def survey(
         "device": worker.device,
         "sources": ["sample", *["reference"] * bool(reference), *["extreme"] * bool(extreme)],
         "max_samples": max_samples,
-        "cases": [[*p.key[:2], fingerprint((c.fn, c.inputs, c.kwargs))] for p, c in own.items()],
+        "cases": [[*p.key[:2], case.digest] for p, case in own.items()],
         "oracle": oracle if isinstance(oracle, str) else fingerprint(oracle),
         "casts": casts,
         "numerics": {
@@ -108,41 +99,16 @@ def survey(
     warm = partial(preload, patterns != [], any(b.name == "refs" for b in worker.backends.values()))
     cluster = Cluster(workers, scheduler, timeout=timeout, memory_limit=memory_limit, preload=warm)
     with claimed(out) as path:
-        earlier = earlier_run(path)
         work = worker, list(own.values()), list(registered_rules().values())
         code = digests(source_files(work)) if path else {}
-        if earlier is not None:
-            if not earlier.complete:
-                require_same_code(path, earlier, code)
-            require_same_selection(path, earlier, selection)
+        earlier = earlier_run(path, selection, code)
         with cluster:
             selection["ops"], environment = _greet(cluster, worker, patterns)
             start = Survey(SCHEMA.empty_table(), environment, selection, 0, worker, own, code)
-            if earlier is not None:
-                require_same_selection(path, earlier, selection)
-            if earlier is not None and not earlier.complete:
-                require_same(path, "environment", earlier.environment, environment)
-                start = replace(start, _table=earlier._table, _code=earlier._code)
-                kept = f"{len(earlier):,} of {earlier.planned:,} rows"
-                print(printable(f"Resuming {path}, which has {kept}."), file=sys.stderr)
+            start = resumed(path, earlier, start)
             places = [*_list_cases(cluster, worker, selection), *own]
-            start = replace(start, planned=len(places) * len(worker.backends))
-            done = set(start._keys())
-            left = [place for place in places if place.key not in done]
-            if len(left) + len(done) != len(places):
-                raise AccuracyError(
-                    f"{path} holds cases that OpInfo no longer gives; choose another file"
-                )
-            collector = Collector(start, path)
-            try:
-                with progress(total=len(places), description="survey", unit="case") as bar:
-                    bar.update(len(done))
-                    for rows, files in _measure(cluster, worker, left, own, environment):
-                        collector.add(rows, files)
-                        bar.update(len(rows) // len(worker.backends))
-                return collector.finish(places)
-            finally:
-                collector.write()
+            measure = partial(_measure, cluster, worker, own=own, environment=environment)
+            return completed(start, path, places, measure)
 
 
 def _greet(

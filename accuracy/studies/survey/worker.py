@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -104,13 +104,14 @@ class Worker:
         if device.type == "cpu":
             return case
         inputs, kwargs = devices.move_tensors((case.inputs, case.kwargs), device)
-        return Case(case.name, devices.move_function(case.fn, device), inputs, kwargs)
+        fn = devices.move_function(case.fn, device)
+        return replace(case, fn=fn, inputs=inputs, kwargs=kwargs)
 
     def _measure(self, place: Place, case: Case, labels: Sequence[str]) -> dict[str, Row]:
         chosen = {label: self.backends[label] for label in labels}
         options = {"kwargs": case.kwargs, "oracle": self.oracle, "casts": self.casts}
         try:
-            result = compare(case.fn, *case.inputs, backends=chosen, **options)
+            result = compare(case.fn, *case.inputs, backends=chosen, grad=case.grad, **options)
             return {label: _figures(measurement) for label, measurement in result.items()}
         except (Exception, SystemExit) as error:
             failure = describe(error)
