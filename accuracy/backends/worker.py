@@ -59,7 +59,7 @@ class Remote:
     def __init__(
         self, load: Callable[..., Callable[..., Any]], *arguments: Any, timeout: float | None = None
     ) -> None:
-        self._timeout = timeout or _default_timeout()
+        self._timeout = call_timeout(timeout)
         self._key = next(_keys)
         self._recipe = cloudpickle.dumps((load, arguments))
         weakref.finalize(self, _released.append, self._key)
@@ -193,8 +193,9 @@ _keys = itertools.count(1)
 _released: list[int] = []
 
 
-def _default_timeout() -> float:
-    text = os.environ.get("ACCURACY_TIMEOUT") or _DEFAULT_TIMEOUT
+def call_timeout(asked: float | None) -> float:
+    """The seconds that one call may take."""
+    text = asked or os.environ.get("ACCURACY_TIMEOUT") or _DEFAULT_TIMEOUT
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)

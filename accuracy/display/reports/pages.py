@@ -21,6 +21,8 @@ from traitlets.config import Config
 
 from accuracy.display.notebook import Finding, findings_of, inline_html
 from accuracy.gate import Gated
+from accuracy.studies.export import records
+from accuracy.studies.survey.result import Survey
 
 #: Marks the pages that a later run may overwrite.
 GENERATOR = '<meta content="accuracy report" name="generator"/>'
@@ -99,6 +101,23 @@ def render_index(reports: Sequence[Report], planned: int) -> str:
         planned=planned,
         environments=sorted({report.environment for report in reports} - {""}),
     )
+
+
+def render_solutions(result: Survey, notes: Sequence[str]) -> str:
+    """The page of a folder of checked solutions: the failures first, each with its script."""
+    return _render(
+        "solutions.html.j2",
+        rows=list(records(result.to_frame())),
+        notes=notes,
+        device=result.selection["device"],
+        version=result.environment["versions"]["torch"],
+    )
+
+
+def solutions_start() -> str:
+    """What every such page begins with, and no other."""
+    page = _render("solutions.html.j2", rows=[], notes=[])
+    return "".join(page.partition("</title>")[:2])
 
 
 def _render(template: str, **values: Any) -> str:

@@ -134,7 +134,7 @@ def rows_of(place: Place, results: dict[str, Row], shared: Row) -> list[Row]:
     for label, result in results.items():
         row = vars(place) | shared | result | {"case": place.case, "backend": label}
         row["ok"] = result["verdict"] in OK
-        row["torch_distance"] = results["eager"].get("distance")
+        row["torch_distance"] = results.get("eager", {}).get("distance")
         row["ref_distance"] = (tested if label == "eager" else result).get("distance")
         for name in ("reason", "evidence", "arguments"):
             if row.get(name):
