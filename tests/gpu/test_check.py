@@ -156,6 +156,19 @@ KERNELS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _one_configuration(monkeypatch):
+    """Autotuning would compile some thirty kernels for each size."""
+    tuner = pytest.importorskip("triton.runtime.autotuner").Autotuner
+    usual = tuner.__init__
+
+    def with_the_first(self, *args, **kwargs):
+        usual(self, *args, **kwargs)
+        self.configs = self.configs[:1]
+
+    monkeypatch.setattr(tuner, "__init__", with_the_first)
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_sound_kernel_passes(name):
     pytest.importorskip("liger_kernel" if name.startswith("liger") else "fla")
