@@ -10,6 +10,7 @@ import linecache
 import math
 import sys
 import textwrap
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -31,6 +32,14 @@ _NAMESPACES = ("torch", "torch.nn.functional", "torch.special", "torch.linalg", 
 
 class NoSource(Exception):
     """The value cannot be written as source."""
+
+
+class Sourced(ABC):
+    """A value that knows its own source."""
+
+    @abstractmethod
+    def source(self, writer: Writer) -> str:
+        """An expression for it. What that needs goes into the writer's blocks."""
 
 
 def tensor_source(x: Tensor, device: torch.device | None = None) -> str:
@@ -66,6 +75,8 @@ class Writer:
     def value(self, value: Any) -> str:
         if isinstance(value, Tensor):
             return tensor_source(value, self.device)
+        if isinstance(value, Sourced):
+            return value.source(self)
         if isinstance(value, float):
             return repr(float(value)) if math.isfinite(value) else f"float('{value}')"
         if isinstance(value, complex):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -195,7 +196,9 @@ def _device(name: str | None, prefers_gpu: bool = False, is_here: bool = True) -
     from accuracy.backends.prepared import Skipped
 
     try:
-        device = torch.device(name or ("cuda" if prefers_gpu and torch.cuda.is_available() else "cpu"))
+        device = torch.device(
+            name or ("cuda" if prefers_gpu and torch.cuda.is_available() else "cpu")
+        )
         if is_here:
             require_device(device)
     except (RuntimeError, Skipped) as error:
@@ -266,10 +269,19 @@ def _show(
         checks = [{"backend": label, **_plain(each)} for label, each in results.items()]
         print_json({**about, **gate_fields(objections), "checks": checks})
     else:
-        print_text("\n\n".join(each.text(label) for label, each in results.items()))
+        print_text("\n\n".join(_text(label, each) for label, each in results.items()))
         if source:
-            print_text(f"{script} reproduces it" if script else "--script FILE.py writes a reproducer")
+            print_text(
+                f"{script} reproduces it" if script else "--script FILE.py writes a reproducer"
+            )
     enforce(objections, True)
+
+
+def _text(label: str, result: Check) -> str:
+    """The result's own text, less its advice for Python."""
+    lines = repr(replace(result, name=label)).splitlines()
+    heading = [] if result.ok else [f"{label} fails"]
+    return "\n".join(heading + [x for x in lines if not x.startswith("`.script`") and x != "tried"])
 
 
 def _plain(result: Check) -> dict[str, Any]:
@@ -318,7 +330,9 @@ def _of_folders(
     rows = list(records(result.to_frame()))
     if report:
         write_text(render_solutions(result, notes), report)
-    objections = [f"{row['case']}: {row['verdict']}: {row['reason']}" for row in rows if not row["ok"]]
+    objections = [
+        f"{row['case']}: {row['verdict']}: {row['reason']}" for row in rows if not row["ok"]
+    ]
     if json:
         kept = "ok", "verdict", "cause", "reason", "evidence", "arguments", "tried", "unsupported"
         listed = [

@@ -19,9 +19,10 @@ from accuracy.oracle.program import tensors_of
 from accuracy.studies.check import conduct
 from accuracy.studies.check.bench import Attempt
 from accuracy.studies.check.draws import laid_out, state_for
+from accuracy.studies.check.rebuilt import Rebuilt
 from accuracy.studies.check.result import CheckFailure
 from accuracy.studies.check.search import Found, Search
-from accuracy.studies.check.stand import Manner, Stand
+from accuracy.studies.check.stand import Elsewhere, Manner, Source, Stand
 from accuracy.verdict.results import Cause, Measurement
 
 _MOST_TRIALS, _SECONDS = 80, 3.0
@@ -34,7 +35,9 @@ def answer(search: Search, found: Found) -> CheckFailure:
         found = _by_its_conduct(search, _plainest(search, found))
     state = state_for(found.recipe, search.space)
     if found.attempt.is_fatal:
-        return replace(failure_of(search, found), parameters=state)
+        failure, can_load = failure_of(search, found), _source_of(search)
+        script = _script(search, found, failure.measurement) if can_load else ""
+        return replace(failure, parameters=state, script=script)
     with search.bench.holding(state):
         small = _smallest(search, found)
         failure = failure_of(search, small)
@@ -150,10 +153,16 @@ def _nans(search: Search, found: Found) -> int:
     return sum(x.special_mismatches for x in summaries if x)
 
 
+def _source_of(search: Search) -> Source | None:
+    kernel = search.bench.backend.given
+    return kernel.source if isinstance(kernel, Elsewhere) else None
+
+
 def _script(search: Search, found: Found, measurement: Measurement) -> str:
     attempt, recipe, stand, calling = found.attempt, found.recipe, search.bench.stand, None
     backend = attempt.backend
-    assert backend is not None
+    if backend is None:  # the kernel ended its process before the case was run
+        return ""
     if recipe.conduct:
         test = conduct.TESTS[recipe.conduct]
         sources = [_without_annotations(x) for x in (*conduct.SHARED, test)]
@@ -164,6 +173,10 @@ def _script(search: Search, found: Found, measurement: Measurement) -> str:
         backend = (
             replace(backend, given=stand.called(Manner())) if isinstance(stand, Stand) else backend
         )
+    if source := _source_of(search):
+        manner, state = backend.given.args[1], state_for(recipe, search.space)
+        names = stand("own_names") if state or manner.gradients else {}
+        backend = replace(backend, given=Rebuilt(source, manner, found.arguments, state, names))
     fn = attempt.trial.program.function if attempt.trial else search.bench.fn
     try:
         return write_script(

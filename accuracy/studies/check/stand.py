@@ -18,6 +18,9 @@ from accuracy.oracle.recording.state import captured_tensors, named_state
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.studies.check import conduct
 
+#: From a function that writes values as source, to source that defines the module `kernel`.
+Source = Callable[[Callable[[Any], str]], str]
+
 
 @dataclass(frozen=True)
 class Elsewhere:
@@ -26,6 +29,8 @@ class Elsewhere:
     load: Callable[[], Callable[..., Any]]
     #: Seconds for one call.
     timeout: float | None = None
+    #: How the script of a failure does what `load` does.
+    source: Source | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,12 @@ class Stand:
         floats = (x for x in captured_tensors(self.kernel) if x.numel() > 1)
         has_others = any(_place(x) not in known for x in floats)
         return [*self.state], [k for k, x in self.state.items() if x.requires_grad], has_others
+
+    def own_names(self) -> dict[str, str]:
+        """A module's name for each counterpart."""
+        module: Any = self.kernel
+        names = {id(x): k for k, x in (*module.named_parameters(), *module.named_buffers())}
+        return {name: names[id(x)] for name, x in self.state.items() if id(x) in names}
 
     def hold(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():

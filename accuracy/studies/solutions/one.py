@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -51,4 +51,4 @@ def check_solution(problem_file: Path, solution_file: Path, terms: Terms) -> Che
             )
         except (Failed, NotImplementedError) as error:
             result = Check((), obstacles=(f"it cannot be loaded: {error}",))
-    return replace(result, name=solution_file.name)
+    return result
