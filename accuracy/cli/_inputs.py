@@ -59,14 +59,16 @@ def read_or_drawn(
     return inputs_from_files(fn, files, dtype, kwargs)
 
 
-def assignments(options: Sequence[str] | None, example: str = "dim=-1") -> dict[str, Any]:
+def assignments(
+    options: Sequence[str] | None, example: str = "dim=-1", *, or_numbers: bool = False
+) -> dict[str, Any]:
     """Options of the form NAME=VALUE. A value that is no Python literal is text."""
-    return dict(_assignment(option, example) for option in options or ())
+    return dict(_assignment(option, example, or_numbers) for option in options or ())
 
 
-def _assignment(option: str, example: str) -> tuple[str, Any]:
+def _assignment(option: str, example: str, or_numbers: bool) -> tuple[str, Any]:
     name, equals, text = option.partition("=")
-    if not equals or not name.strip().isidentifier():
+    if not equals or not (name.strip().isidentifier() or (or_numbers and name.strip().isdecimal())):
         raise AccuracyError(f"{option!r} is not a name with a value; write it as {example}")
     try:
         return name.strip(), ast.literal_eval(text.strip())

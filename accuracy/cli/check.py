@@ -42,7 +42,7 @@ def command(
         str,
         typer.Argument(
             metavar="FUNCTION or PROBLEM",
-            help="A function as compare takes it, or a KernelBench problem's file or a folder of them.",
+            help="A function as compare takes it, a KernelBench problem's file, or a folder of them.",
         ),
     ],
     files: Annotated[
@@ -115,7 +115,11 @@ def command(
     check: Annotated[bool, typer.Option("--check", hidden=True)] = True,
 ) -> None:
     """Search for an input on which a kernel is wrong. The exit status is 1 if one is found."""
-    options = {"seconds": seconds, "extreme": extreme, "deterministic": deterministic}
+    options: dict[str, Any] = {
+        "seconds": seconds,
+        "extreme": extreme,
+        "deterministic": deterministic,
+    }
     options |= {"pin": _by_input(pins, "0=-1"), "bounds": _by_input(bounds, "0=0,1")}
     options |= {"oracle": oracle, "casts": casts, "numerics": declared_numerics(numerics)}
     spread = {"workers": workers, "scheduler": scheduler, "memory_limit": memory_limit}
@@ -143,6 +147,8 @@ def command(
         continue_in_child()  # the problem's own code may print, exit or crash
 
     from accuracy.floats import parse_dtype
+    from accuracy.floats.numerics import numerics_of
+    from accuracy.oracle.truth.api import check_options
     from accuracy.studies.solutions.files import Building
     from accuracy.studies.solutions.one import Terms, check_solution
 
@@ -150,6 +156,10 @@ def command(
     building = Building(seed, place, parse_dtype(dtype) if dtype else None, grad)
     terms = Terms(building, assignments(values, "batch_size=16"), timeout, options)
     _require_constants(paths[0], terms.values)
+    check_options(oracle, casts)  # here, so that a slip is one error and not one in each row
+    if isinstance(options["numerics"], dict):
+        raise AccuracyError("solutions have no labels; give --numerics without one")
+    numerics_of(options["numerics"])
     if any(path.is_dir() for path in paths):
         return _of_folders(paths, terms, out, spread, json)
     _require_script_place(script)
@@ -185,8 +195,8 @@ def _refuse(use: str, **options: Any) -> None:
 
 def _by_input(options: Texts, example: str) -> dict[int | str, Any]:
     """An input is named by its position or its keyword."""
-    named = assignments([f"_{option.strip()}" for option in options or ()], example)
-    return {int(key[1:]) if key[1:].isdecimal() else key[1:]: x for key, x in named.items()}
+    named = assignments(options, example, or_numbers=True)
+    return {int(key) if key.isdecimal() else key: value for key, value in named.items()}
 
 
 def _device(name: str | None, prefers_gpu: bool = False, is_here: bool = True) -> str:
@@ -312,7 +322,7 @@ def _plain_failure(failure: CheckFailure) -> dict[str, Any]:
 def _of_folders(
     roots: tuple[Path, Path], terms: Terms, out: Path | None, spread: Mapping[str, Any], json: bool
 ) -> None:
-    from accuracy.display.reports.pages import solutions_start, render_solutions
+    from accuracy.display.reports.pages import render_solutions, solutions_start
     from accuracy.studies.export import records, require_same_export, write_text
     from accuracy.studies.solutions.folders import check_folders
     from accuracy.studies.solutions.pairs import pairs_in

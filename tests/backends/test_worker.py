@@ -1,14 +1,16 @@
 """A crash or a hang in a runtime costs one row."""
 
+import os
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 
 import accuracy
 from accuracy.backends.prepared import Failed
-from accuracy.backends.worker import Remote
+from accuracy.backends.worker import Remote, own_worker
 
 
 def measure(kernel, **options):
@@ -52,3 +54,25 @@ def test_a_failure_carries_only_what_its_own_call_wrote():
 
 def test_a_layout_reaches_the_worker_as_it_is():
     assert Remote(lambda: lambda x: x.stride())(torch.ones(4, 6)[:, ::2]) == (6, 2)
+
+
+def test_a_worker_of_its_own_leaves_the_usual_one_as_it_was():
+    def patch():
+        torch.exp = None
+        return os.getpid
+
+    usual = Remote(lambda: lambda: torch.exp is not None)
+    with own_worker():
+        pid = Remote(patch)()
+    assert usual()
+    assert not psutil.pid_exists(pid)
+
+
+def test_endless_printing_does_not_fill_the_disk():
+    def chatter():
+        for _ in range(16):
+            os.write(2, bytes(2**20))
+            time.sleep(0.05)
+        return os.fstat(2).st_size
+
+    assert Remote(lambda: chatter)() < 12 * 2**20

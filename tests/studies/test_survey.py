@@ -339,3 +339,11 @@ def test_a_fingerprint_follows_code_and_data():
 def test_a_mistake_is_refused_before_any_work(options, message):
     with pytest.raises(AccuracyError, match=message):
         accuracy.survey(**options)
+
+
+def test_a_case_may_ask_for_its_gradients():
+    x, half_a_gradient = (torch.arange(1.0, 5.0),), {"mine": lambda x: x * x.detach()}
+    cases = [accuracy.Case(str(grad), torch.square, x, grad=grad) for grad in (False, True)]
+    result = accuracy.survey(cases=cases, backends=half_a_gradient, workers=1)
+    assert list(result.to_frame().ok) == [True, True, True, False]
+    assert not result.rerun(3)["mine"].ok

@@ -18,8 +18,8 @@ _WITH_GRADIENTS = """def with_gradients(kernel, upstream, places, weights):
         inputs = [x.clone() if any(x is y for y in wanted) else x for x in inputs]
         wanted += map(kernel.get_parameter, weights)
         results = flatten(kernel(*inputs, **kwargs))
-        pairs = [(x, g.to(x)) for x, g in zip(results, upstream) if g is not None and x.requires_grad]
-        outputs, pulls = zip(*pairs)
+        pairs = [(x, g.to(x)) for x, g in zip(results, upstream) if g is not None]
+        outputs, pulls = zip(*((x, g) for x, g in pairs if x.requires_grad))
         found = torch.autograd.grad(outputs, wanted, pulls, materialize_grads=True)
         return [*results, *found]
 

@@ -202,7 +202,7 @@ class Solution:
     file: Path
     arguments: list[Any]
     building: Building
-    #: For its compiled extensions. Solutions give theirs the same names, and would load each other's.
+    #: For its extensions. Solutions give theirs the same names, and would load each other's.
     build_folder: str
 
     def __call__(self) -> nn.Module:

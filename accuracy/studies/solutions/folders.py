@@ -131,8 +131,8 @@ def _summary(result: Check) -> Row:
     if result.ok:
         return {**row, "verdict": "within_budget", "evidence": "; ".join(result.notes)}
     if not result.failures:
-        ran = any(each.verdict != "unsupported" for each in result.rows)
-        verdict = "undecided" if ran and not result.rows[-1].verdict == "unsupported" else "error"
+        given = [each.verdict for each in result.rows if each.group == "given"]
+        verdict = "undecided" if given and "unsupported" not in given else "error"
         return {**row, "verdict": verdict, "reason": "; ".join(result.objections())}
     failure = result.failures[0]
     found = failure.measurement
