@@ -42,7 +42,7 @@ def command(
         str,
         typer.Argument(
             metavar="FUNCTION or PROBLEM",
-            help="A function as compare takes it, a KernelBench problem's file, or a folder of them.",
+            help="A function as compare takes it, a KernelBench problem, or a folder of them.",
         ),
     ],
     files: Annotated[
