@@ -34,6 +34,8 @@ _REDRAWS, _ON_AVERAGE = 3, 1.25
 #: Errors over this share of the limit are followed, from so many cases, for so many steps.
 _NEAR, _STARTS, _STEPS = 0.4, 3, 5
 _MIXED = 120
+#: However slow they are, so many cases are tried. Fewer would not reach other values and sizes.
+_FEWEST = 16
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Search:
         self, bench: Bench, arguments: Arguments, seconds: float, seed: int, **options: Any
     ) -> None:
         self.bench, self.arguments, self.seed, self.options = bench, arguments, seed, options
-        self.deadline = time.monotonic() + seconds
+        self.seconds, self.deadline = seconds, math.inf
         self.rows: list[CheckRow] = []
         self.notes: list[str] = []
         self.objections: list[str] = []
@@ -115,7 +117,7 @@ class Search:
         return Found(recipe, attempt, arguments, recipe.describe(self.space, self.sizes))
 
     def _try(self, group: str, recipe: Recipe) -> Attempt:
-        if time.monotonic() > self.deadline:
+        if time.monotonic() > self.deadline and len(self.rows) >= _FEWEST:
             raise Stop
         found = self.measure(recipe, group == "given")
         attempt, verdict = found.attempt, str(found.attempt.status)
@@ -156,14 +158,13 @@ class Search:
 
     def _given(self) -> Recipe:
         """Judged as `assert_accurate` would, whatever the time. Gives the recipe to go on from."""
-        deadline, self.deadline = self.deadline, math.inf
         recipe, asked = Recipe(self.sizes, seed=self.seed * 10**4), self.options["grad"]
         self._hold_to(self._try("given", recipe))
         by_input = any(x.requires_grad for x in tensors_of(self.arguments))
         by_weight = bool(self.bench.stand("followed")[1])
         if asked or (asked is None and torch.is_grad_enabled() and (by_input or by_weight)):
             recipe = self._given_with_gradients(recipe, needed=bool(asked or by_input))
-        self.deadline = deadline
+        self.deadline = time.monotonic() + self.seconds
         return recipe
 
     def _given_with_gradients(self, recipe: Recipe, needed: bool) -> Recipe:
