@@ -52,6 +52,7 @@ def test_a_notebook_runs_and_gives_findings_pictures_and_data(standard, name):
         ("05-float64-leak", "precision_leak"),
         ("07-model", "block2.rotary"),
         ("10-formats", "12 dB: `example: ties away from zero`"),
+        ("11-check", "`example: a norm that adds its bias first` fails"),
     ],
 )
 def test_a_notebook_finds_the_fault_that_it_plants(standard, name, planted):

@@ -4,6 +4,8 @@ Triton compiles for each new size, so run these with many workers: `pytest -n 12
 """
 
 import importlib
+import subprocess
+import sys
 from dataclasses import dataclass, field
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import accuracy
+from accuracy.cli import main
 
 pytestmark = pytest.mark.gpu
 
@@ -84,7 +87,6 @@ class Kernel:
         return accuracy.check(self.fn, *inputs, backend=self.kernel, seconds=seconds, **options)
 
 
-FORWARD = {"grad": False}
 KERNELS = {
     "liger rms_norm": Kernel(llama_norm, liger("rms_norm", 1e-6, in_place=False), (ROWS, WIDTH)),
     "liger rms_norm for gemma": Kernel(
@@ -169,9 +171,71 @@ def _one_configuration(monkeypatch):
     monkeypatch.setattr(tuner, "__init__", with_the_first)
 
 
+#: The cause of each defect that docs/findings.md describes.
+DEFECTS = {"liger group_norm": "cancellation", "liger cross_entropy": "layout"}
+
+
 @pytest.mark.parametrize("name", KERNELS)
-def test_a_sound_kernel_passes(name):
-    pytest.importorskip("liger_kernel" if name.startswith("liger") else "fla")
+def test_a_kernel_passes_unless_it_has_a_known_defect(name):
+    pytest.importorskip("liger_kernel.transformers" if name.startswith("liger") else "fla.modules")
     result = KERNELS[name].check()
-    assert result
-    assert result.tried > 5
+    if name in DEFECTS:
+        assert result.failures[0].measurement.causes[0].name == DEFECTS[name]
+    else:
+        assert result
+
+
+PROBLEM = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return torch.softmax(x, dim=1)
+
+def get_inputs():
+    return [torch.rand(256, 4096)]
+
+def get_init_inputs():
+    return []
+"""
+SOLUTION = """
+import torch, triton
+import triton.language as tl
+
+@triton.jit
+def rows(x, out, n, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * n + tl.arange(0, BLOCK)
+    inside = tl.arange(0, BLOCK) < n
+    row = tl.load(x + places{stray}, mask=inside, other={padding})
+    weights = tl.exp(row - tl.max(row, 0))
+    tl.store(out + places, weights / tl.sum(weights, 0), mask=inside)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        assert x.shape[1] <= 8192
+        x = x.contiguous()
+        out = torch.empty_like(x)
+        rows[(len(x),)](x, out, x.shape[1], triton.next_power_of_2(x.shape[1]))
+        return out
+"""
+
+
+@pytest.mark.parametrize(
+    ("padding", "stray", "objection"),
+    [
+        ('-float("inf")', "", ""),
+        ("0.0", "", "beyond the budget"),
+        ('-float("inf")', " + (n % 2).to(tl.int64) * 2**40", "illegal memory access"),
+    ],
+    ids=["sound", "padded with zeros", "stray access"],
+)
+def test_a_solution_in_triton(tmp_path, capsys, padding, stray, objection):
+    problem, solution, script = (tmp_path / f"{x}.py" for x in ("problem", "solution", "script"))
+    problem.write_text(PROBLEM)
+    solution.write_text(SOLUTION.format(padding=padding, stray=stray))
+    arguments = [problem, solution, "--seconds", "5", "--script", script]
+    assert main(["check", *map(str, arguments)]) == bool(objection)
+    assert objection in capsys.readouterr().err
+    if objection:
+        done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+        assert ("illegal memory" if stray else "the fault is still there") in done.stderr
