@@ -197,3 +197,9 @@ def test_the_float64_oracle_is_an_unchecked_rerun_of_eager():
         assert (precise.status, precise.dtype) == ("unchecked", torch.float32)
         assert torch.equal(precise.value, expected)
     assert layer.weight.dtype == torch.float32
+
+
+def test_a_captured_number_may_have_dimensions():
+    factor, x = torch.tensor([[3.0]]), torch.tensor([[0.5]])
+    assert accuracy.precise(lambda x: x * factor, x).value.tolist() == [[1.5]]
+    assert accuracy.precise(lambda x: x * factor, x.expand(2, 2)).value.tolist() == [[1.5] * 2] * 2

@@ -94,7 +94,11 @@ def test_it_finds_a_fault_that_the_example_hides(fn, kernel, inputs, cause):
 
 @pytest.mark.parametrize(
     ("kernel", "words"),
-    [(torch.Tensor.exp_, "changes input 0"), (with_one_buffer(), "overwrites the result")],
+    [
+        (torch.Tensor.exp_, "changes input 0"),
+        (lambda x: x.exp() if x.amin() >= 0 else x.exp_(), "changes input 0"),
+        (with_one_buffer(), "overwrites the result"),
+    ],
 )
 def test_it_finds_misconduct(kernel, words):
     x = rand(64)

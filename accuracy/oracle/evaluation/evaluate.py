@@ -63,10 +63,11 @@ def evaluate(
         if ref not in known:
             if ref in program.undefined:
                 known[ref] = _void(math, ref, program.undefined[ref], free_shape)
-            elif ref.is_discrete:
-                known[ref] = Outcome(Discrete(leaves[ref].to(math.arithmetic.device)))
-            else:
-                known[ref] = Outcome(math.lift(leaves[ref]))
+                return known[ref]
+            is_constant = free_shape and ref not in program.inputs
+            leaf = leaves[ref].reshape(()) if is_constant else leaves[ref]
+            device = math.arithmetic.device
+            known[ref] = Outcome(Discrete(leaf.to(device)) if ref.is_discrete else math.lift(leaf))
         return known[ref]
 
     steps = needed_steps(program.steps, targets, known)

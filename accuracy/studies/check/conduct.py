@@ -34,6 +34,24 @@ def leaves_its_inputs(kernel: Any, inputs: Any, kwargs: Any, others: Any, writte
     return result
 
 
+def leaves_them_in_backward(
+    kernel: Any, inputs: Any, kwargs: Any, others: Any, written: Any
+) -> Any:
+    tensors = flatten((inputs, kwargs))
+    result = kernel(*inputs, **kwargs)
+    before = [bits(x) for x in tensors]
+    outputs = [x for x in flatten(result) if x.requires_grad]
+    sources = [x for x in tensors if x.requires_grad]
+    kept = [x.detach().clone() for x in flatten(result)]
+    if outputs and sources:
+        pulls = [torch.full_like(x, 0.75) for x in outputs]
+        torch.autograd.grad(outputs, sources, pulls, allow_unused=True)
+    for place, (x, old) in enumerate(zip(tensors, before, strict=True)):
+        if not torch.equal(bits(x), old):
+            raise Misconduct(f"its backward pass changes input {place}")
+    return kept
+
+
 def keeps_its_result(kernel: Any, inputs: Any, kwargs: Any, others: Any, written: Any) -> Any:
     result = kernel(*inputs, **kwargs)
     before = [bits(x) for x in flatten(result)]
@@ -87,11 +105,13 @@ def ignores_other_rows(kernel: Any, inputs: Any, kwargs: Any, others: Any, writt
 
 
 SHARED: tuple[Any, ...] = (Misconduct, bits)
+WATCHED, BACKWARD = "inputs watched", "inputs watched through the backward pass"
 ANEW = "new values in the same tensors"
 UNWRITTEN, ALONE = "new memory full of NaNs", "a row alone and in its batch"
 TESTS: dict[str, Callable[..., Any]] = {
     ANEW: reads_its_inputs_anew,
-    "inputs watched": leaves_its_inputs,
+    WATCHED: leaves_its_inputs,
+    BACKWARD: leaves_them_in_backward,
     "a second call": keeps_its_result,
     UNWRITTEN: writes_all_its_result,
     "the same call again": repeats_its_bits,

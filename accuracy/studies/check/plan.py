@@ -18,6 +18,7 @@ from accuracy.inputs.layouts import LAYOUTS
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import Decision, Function, Relation
 from accuracy.oracle.program import Program
+from accuracy.studies.check import conduct
 from accuracy.studies.check.draws import AT_POINTS, EXTREMES, NORMAL, Recipe
 from accuracy.studies.check.space import Space
 
@@ -148,6 +149,17 @@ class Plan:
         queues = [zip(itertools.repeat(name), self._fresh(x)) for name, x in groups.items()]
         for cases in itertools.zip_longest(queues[0], queues[1], queues[0], queues[1], queues[2]):
             yield from filter(None, cases)
+
+    def of_conduct(self) -> Iterator[Recipe]:
+        """On values that a clamp in place would change, and on a size with a tail to leave out."""
+        plain = replace(self.usual, gradients=False)
+        yield replace(plain, conduct=conduct.WATCHED, kind=NORMAL, scale=min(100, self.largest / 4))
+        yield replace(plain, conduct=conduct.WATCHED)
+        if self.usual.gradients:
+            yield replace(plain, conduct=conduct.BACKWARD)
+        if plain.sizes:
+            plain = self.with_size(plain, len(plain.sizes) - 1, plain.sizes[-1] + 1)
+        yield replace(plain, conduct=conduct.UNWRITTEN)
 
     def ladder(self, place: int) -> Iterator[Recipe]:
         """Ever longer. Terms of one sign are what makes a narrow running sum stall."""

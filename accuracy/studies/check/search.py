@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from accuracy.causes.probes import Arguments
 from accuracy.oracle.program import tensors_of
@@ -100,7 +101,12 @@ class Search:
         tensors = self.space.tensors_in(arguments)
         sizes = self.space.sizes_of(tensors) or ()
         if recipe.conduct != conduct.ALONE:
-            return self.build(Recipe(sizes))
+            others = self.build(Recipe(sizes))
+            if recipe.conduct == conduct.ANEW:
+                return self.space.call_with(
+                    [*map(_with_ends, self.space.tensors_in(others), tensors)]
+                )
+            return others
         batch = self._batch()
         return self.space.call_with(
             [x[:1].clone() if (k, 0) in batch else x for k, x in enumerate(tensors)]
@@ -211,9 +217,8 @@ class Search:
         plan = Plan(self.space, usual, switches, most, self.seed)
         cases = plan.likeliest()
         self._try_all(itertools.islice(cases, 40))
-        if usual.sizes and not self.bench.backend.name:
-            odd = plan.with_size(usual, len(usual.sizes) - 1, usual.sizes[-1] + 1)
-            self._try("conduct", replace(odd, conduct=conduct.UNWRITTEN, gradients=False))
+        if not self.bench.backend.name:
+            self._try_all(zip(itertools.repeat("conduct"), plan.of_conduct()))
         for place in reversed(range(len(usual.sizes))):
             self._climb_ladder(plan, place, attempt)
         self._try_all(itertools.islice(cases, 80))
@@ -265,7 +270,9 @@ class Search:
     def _of_conduct(self, recipe: Recipe) -> None:
         """Before any other values, so that a remembered answer is known for what it is."""
         for test in conduct.TESTS if not self.bench.backend.name else ():
-            if test != conduct.ALONE or self._has_separate_rows(recipe):
+            if test != conduct.BACKWARD and (
+                test != conduct.ALONE or self._has_separate_rows(recipe)
+            ):
                 self._try("conduct", replace(recipe, conduct=test))
 
     def _has_separate_rows(self, recipe: Recipe) -> bool:
@@ -305,3 +312,12 @@ class Search:
                     break
                 excess, recipe = best
         self._near.clear()
+
+
+def _with_ends(x: Tensor, own: Tensor) -> Tensor:
+    """With the first and last elements of `own`, which a cache may take for its key."""
+    if not x.is_floating_point() or x.itemsize == 1 or x.layout != torch.strided:
+        return x
+    places = torch.arange(x.numel(), device=x.device).view(x.shape)
+    ends = min(x.numel() // 4, 16)
+    return torch.where((places < ends) | (places >= x.numel() - ends), own, x)
