@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -26,6 +26,7 @@ from torch.utils._pytree import (
 )
 
 __all__ = [
+    "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "StorageWeakRef",
@@ -147,6 +148,13 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def unfused_flex_attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """What eager runs for the operator `flex_attention`, which is plain torch."""
+    from torch._higher_order_ops.flex_attention import sdpa_dense
+
+    return sdpa_dense(*args)
 
 
 def unwrap(tensor: Tensor) -> Tensor | None:

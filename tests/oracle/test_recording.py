@@ -315,11 +315,14 @@ def test_a_compiled_function_still_compiles_afterwards():
 
 @pytest.mark.filterwarnings("ignore")
 def test_an_operator_that_takes_functions_is_unknown_by_name():
-    from torch.nn.attention.flex_attention import flex_attention
+    from torch._higher_order_ops import scan
 
-    found = accuracy.precise(lambda q: flex_attention(q, q, q), torch.ones(1, 1, 4, 16))
+    def totals(x):
+        return scan(lambda total, row: (total + row, total * row), x[0], x)[0]
+
+    found = accuracy.precise(totals, torch.ones(3, 4))
     assert found.status == "unknown"
-    assert "flex_attention" in found.reason
+    assert "scan" in found.reason
 
 
 def hooked(hook, x, engine):

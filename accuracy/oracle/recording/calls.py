@@ -17,9 +17,11 @@ from accuracy import internals
 from accuracy.internals import OpOverload, OpOverloadPacket
 from accuracy.oracle.enclosures import constants
 from accuracy.oracle.program import Ref, collect, substitute
+from accuracy.oracle.recording import higher_order, numbers
 from accuracy.oracle.recording.memory import storage_key
 from accuracy.oracle.recording.trace import ADVICE, Trace
 from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules.optimizers import as_number
 
 _COPIES_OUT = {"item", "tolist", "__float__", "__int__", "__complex__", "__format__"}
 _SHARES_OUT = {"numpy", "__array__", "data_ptr", "__dlpack__"}
@@ -60,6 +62,18 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs, name = self.trace, kwargs or {}, getattr(func, "__name__", "")
         trace.strangers.meet(collect((args, kwargs), Tensor))
+        if isinstance(func, internals.HigherOrderOperator) and name in higher_order.SPELT_OUT:
+            return self._spelt_out(name, args)
+        if name == "item" and is_inexact(args[0]) and trace.provenance.in_optimizer():
+            trace.definitions.lost_numbers = True
+            if trace.definitions.restating:
+                with self:
+                    return numbers.Number(as_number(args[0]))
+        if numbers.scales_by_tensor(name, args, kwargs) or collect((args, kwargs), numbers.Number):
+            trace.definitions.lost_numbers = True
+            if trace.definitions.restating:
+                with self:
+                    return numbers.call(func, name, args, kwargs)
         trace.doubt_numbers(collect((args, kwargs), float | complex))
         trace.differentiates |= _is_backward(func, name) or name == "_make_dual"
         scalars = list(map(float, collect((args, kwargs), float | np.floating)))
@@ -124,6 +138,14 @@ class Calls(TorchFunctionMode):
             self.trace.differentiated.update(map(id, collect(args[1:2], Tensor)))
         with self:  # hooks and custom backward methods are the user's code too
             return _BACKWARD[func](*args, **kwargs)
+
+    def _spelt_out(self, name: str, args: Any) -> Any:
+        with self:
+            result = higher_order.SPELT_OUT[name](*args)
+        with internals.no_dispatch_modes():
+            if reason := higher_order.doubt(name, args):
+                self.trace.define(collect(result, Tensor), reason)
+        return result
 
     def _see_listed(self, index: Any) -> None:
         """torch reads the tensors in a list of indices unseen."""

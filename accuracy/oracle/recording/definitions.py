@@ -28,6 +28,8 @@ class Definitions:
 
     #: Whether definitions run in place of their operators.
     restating: bool = False
+    #: Whether a number was taken out of a tensor where such a run would follow it.
+    lost_numbers: bool = False
     #: The dtypes that each operator returned, by those of its operands.
     dtypes: dict[tuple[Any, ...], list[torch.dtype]] = field(default_factory=dict)
     #: An operator whose own backward could not be kept out.

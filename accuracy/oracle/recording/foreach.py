@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,38 +10,57 @@ from torch import Tensor
 
 from accuracy.internals import OpOverload
 
-aten = torch.ops.aten
-
 _PREFIX = "_foreach_"
 #: Those whose single form has another name.
-_SINGLES = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
+_SINGLES = {
+    "norm": "linalg_vector_norm",
+    "powsum": "linalg__powsum",
+    "maximum": "clamp_min",
+    "minimum": "clamp_max",
+}
+#: The last argument of these is a keyword of the single form.
+_KEYWORDS = {
+    "addcmul": (3, "value"),
+    "addcdiv": (3, "value"),
+    "norm": (2, "dtype"),
+    "powsum": (2, "dtype"),
+}
 
 
-@functools.cache
-def one_by_one(op: OpOverload) -> Callable[..., list[Tensor] | None] | None:
-    """A function that does what `op` does, if that is such an operator."""
+def _single(name: str) -> str:
+    base = name.removeprefix(_PREFIX).removesuffix("_")
+    return _SINGLES.get(base, base) + "_" * name.endswith("_")
+
+
+def is_foreach(op: OpOverload) -> bool:
     name = op.overloadpacket.__name__
-    if op.namespace != "aten" or not name.startswith(_PREFIX):
-        return None
-    base, in_place = name.removeprefix(_PREFIX).removesuffix("_"), name.endswith("_")
-    single = getattr(aten, _SINGLES.get(base, base) + "_" * in_place, None)
-    if single is None:
-        return None
+    listed = op.namespace == "aten" and name.startswith(_PREFIX)
+    return listed and hasattr(torch.ops.aten, _single(name))
 
-    def run(*args: Any, **kwargs: Any) -> list[Tensor] | None:
-        if base in ("addcmul", "addcdiv") and len(args) > 3:
-            args, value = args[:3], args[3]
-            kwargs["value"] = value.tolist() if isinstance(value, Tensor) else value
-        elif base == "norm" and len(args) > 2:
-            args, kwargs["dtype"] = args[:2], args[2]
-        count = next(len(x) for x in args if isinstance(x, list | tuple))
-        results = [
-            single(*(_entry(x, k) for x in args), **{n: _entry(x, k) for n, x in kwargs.items()})
-            for k in range(count)
-        ]
-        return None if in_place else results
 
-    return run
+def _plainly(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    if isinstance(kwargs.get("value"), Tensor):
+        kwargs = kwargs | {"value": kwargs["value"].item()}
+    return op(*args, **kwargs)
+
+
+def for_each(
+    name: str, args: Any, kwargs: dict[str, Any], call: Callable[..., Tensor] = _plainly
+) -> list[Tensor] | None:
+    """Do what the operator of this name does, through a `call` of its single form for each."""
+    single = _single(name)
+    place, keyword = _KEYWORDS.get(name.removeprefix(_PREFIX).removesuffix("_"), (len(args), ""))
+    if len(args) > place:
+        args, last = args[:place], args[place]
+        kwargs = kwargs | {
+            keyword: last.unbind() if isinstance(last, Tensor) and last.ndim else last
+        }
+    count = next(len(x) for x in args if isinstance(x, list | tuple))
+    op, results = getattr(torch.ops.aten, single), []
+    for k in range(count):
+        named = {key: _entry(x, k) for key, x in kwargs.items()}
+        results.append(call(op, single, [_entry(x, k) for x in args], named))
+    return None if name.endswith("_") else results
 
 
 def _entry(argument: Any, place: int) -> Any:

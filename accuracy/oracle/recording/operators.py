@@ -55,9 +55,9 @@ class Operators(internals.TorchDispatchMode):
                         return definitions.run(op, args, kwargs)
             if op in _QUESTIONS:
                 return self._ask(op, args, kwargs)
-            if each := foreach.one_by_one(op):
+            if foreach.is_foreach(op):
                 with self:
-                    return each(*args, **kwargs)
+                    return foreach.for_each(op.overloadpacket.__name__, args, kwargs)
             if find_rule(op) is None and (op.namespace == "prims" or internals.is_composite(op)):
                 with self:
                     result = getattr(op, "impl_aten", op.decompose)(*args, **kwargs)
@@ -208,6 +208,9 @@ class Operators(internals.TorchDispatchMode):
         if originals is None and (wide := _computed_in(op, args, outputs)):
             inner = self.trace.emit(replace(refs[0], dtype=wide), op, *args, **kwargs)
             op, args, kwargs = aten._to_copy.default, (inner,), {"dtype": refs[0].dtype}
+        if op is aten._to_copy.default and not isinstance(args[0], Ref):  # vmap casts numbers
+            op, args = aten.full.default, ([], args[0])
+            kwargs = {"dtype": refs[0].dtype, "device": refs[0].device}
         if op in functional.VIEWS:
             op, args = aten.reshape.default, (args[0], list(outputs[0].shape))
         self.trace.add_step(op, args, kwargs, refs, slots)

@@ -17,6 +17,8 @@ _LIBRARIES = (
     internals.__file__,
 )
 _MODULES = os.path.join(_LIBRARIES[0], "nn", "modules") + os.sep
+_OPTIMIZERS = tuple(os.path.join(_LIBRARIES[0], x) + os.sep for x in ("optim", "amp"))
+_MODES = (os.path.dirname(__file__), os.path.join(_LIBRARIES[0], "utils"))
 _FORMULAS = {os.path.join(_LIBRARIES[0], x) + os.sep: x for x in ("distributions", "signal")}
 
 
@@ -70,6 +72,12 @@ class Provenance:
                     return name
             frame = frame.f_back
         return ""
+
+    def in_optimizer(self) -> bool:
+        """Whether the caller is a part of torch's optimizers or scaler that another part called."""
+        files = [frame.f_code.co_filename for frame in self._frames()]
+        outer = [name for name in files if not name.startswith(_MODES)][:2]
+        return len(outer) == 2 and all(name.startswith(_OPTIMIZERS) for name in outer)
 
     def literals(self) -> list[float]:
         """The numbers written out in the innermost function of the user's."""

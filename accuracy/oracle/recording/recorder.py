@@ -31,6 +31,7 @@ from accuracy.oracle.recording.definitions import Definitions
 from accuracy.oracle.recording.isolation import copy_inputs, isolated, uncompiled
 from accuracy.oracle.recording.looks import doubtful
 from accuracy.oracle.recording.memory import storage_key
+from accuracy.oracle.recording.numbers import betas_followed
 from accuracy.oracle.recording.operators import Operators
 from accuracy.oracle.recording.provenance import Provenance
 from accuracy.oracle.recording.state import captured_tensors
@@ -129,6 +130,8 @@ class _Session:
                 trace = _new_trace(cleanup, args, kwargs)
                 trace.quick, trace.answers = self.quick, answers or {}
                 trace.definitions = self.definitions
+                if self.definitions.restating:
+                    cleanup.enter_context(betas_followed())
                 return _trace(trace, self.fn, args, kwargs, self), trace
         except _Raised as raised:
             raise_if_out_of_memory(raised.error, "fn")
@@ -155,6 +158,8 @@ class _Session:
 
 
 def _needs_definitions(trace: Trace, program: Program) -> bool:
+    if trace.definitions.lost_numbers and program.undefined:
+        return True
     operators = trace.definitions.operators
     if any(trace.differentiates or internals.schema(op).is_mutable for op in operators):
         return True

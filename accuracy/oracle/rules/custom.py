@@ -1,4 +1,4 @@
-"""Users' own operators, defined by torch functions."""
+"""Operators that are defined by torch functions: users' own, and torch's fused optimizers."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from accuracy.errors import AccuracyError
 from accuracy.internals import OpOverload, OpOverloadPacket, overload_of
 from accuracy.oracle.rules import all_rules
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.table import Definition, Rule
+from accuracy.oracle.rules.table import Definition, F, Rule
 
 _DEFINITIONS: dict[Any, Callable[..., Any]] = {}
+_BUILT_IN: dict[Any, Callable[..., Any]] = {}
 
 
 def register_rule(op: Any, definition: Callable[..., Any]) -> None:
@@ -49,7 +50,18 @@ def registered_rules() -> dict[Any, Callable[..., Any]]:
 
 
 def definition_of(op: OpOverload) -> Callable[..., Any] | None:
-    return _DEFINITIONS.get(op) or _DEFINITIONS.get(op.overloadpacket)
+    packet = op.overloadpacket
+    return _DEFINITIONS.get(op) or _DEFINITIONS.get(packet) or _BUILT_IN.get(packet)
+
+
+def define(op: OpOverloadPacket) -> Callable[[F], F]:
+    """Give its meaning to an operator of torch's that writes to its arguments."""
+
+    def register(definition: F) -> F:
+        _BUILT_IN[op] = definition
+        return definition
+
+    return register
 
 
 def _operator(op: Any) -> Any:
