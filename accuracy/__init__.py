@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from accuracy.studies.survey.run import survey as survey
     from accuracy.studies.sweep.result import Sweep as Sweep
     from accuracy.studies.sweep.run import sweep as sweep
+    from accuracy.studies.watch.result import Watch as Watch
+    from accuracy.studies.watch.run import watch as watch
     from accuracy.verdict.results import Comparison as Comparison
     from accuracy.verdict.results import Measurement as Measurement
 
@@ -56,6 +58,7 @@ _HOMES = {
     "Sweep": "studies.sweep.result",
     "Stress": "studies.stress.result",
     "UnknownValueError": "errors",
+    "Watch": "studies.watch.result",
     "assert_accurate": "analysis.assertion",
     "compare": "analysis.compare",
     "diagnose": "analysis.diagnose",
@@ -77,6 +80,7 @@ _HOMES = {
     "survey": "studies.survey.run",
     "sweep": "studies.sweep.run",
     "tolerance": "analysis.tolerance",
+    "watch": "studies.watch.run",
 }
 
 __all__ = ["metrics", *_HOMES]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -200,6 +201,14 @@ def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
 def module_slots(module: torch.nn.Module) -> list[Any]:
     """Its buffers, parameters and children by name. TorchScript's are not dictionaries."""
     return [module._buffers, module._parameters, module._modules]
+
+
+def keywords_of_hooked_call() -> dict[str, Any]:
+    """Those of the module call whose hook is running. A global pre-hook is not given them."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals is not vars(torch.nn.modules.module):
+        frame = frame.f_back
+    return frame.f_locals.get("kwargs", {}) if frame else {}
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:

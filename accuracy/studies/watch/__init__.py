@@ -1,0 +1,1 @@
+"""Watching a real training loop for values and updates that their format cannot hold."""
