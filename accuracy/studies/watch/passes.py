@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from accuracy import internals
 from accuracy.oracle.program import substitute
 from accuracy.oracle.recording.isolation import isolated
 from accuracy.studies.watch.sightings import Call, Extent, Sighting, extent_of, is_watchable
+
+_CASTS = (Tensor.to, Tensor.type_as, Tensor.half, Tensor.bfloat16, Tensor.float)
 
 
 class Passes:
@@ -86,7 +89,7 @@ class Passes:
             if not call.has_children and self._is_newly_zero(call.path, sighting.extent):
                 sighting.flushed = _largest_in_float64(module, args)
             if not self._calls and torch.is_grad_enabled() and x.grad_fn is not None:
-                x.register_hook(partial(self._see_from_loss, call, caller))
+                x.register_hook(partial(self._see_from_loss, x.grad_fn.metadata[self], caller))
         caller.has_children = True
         if not self._calls:
             self._known.clear()
@@ -157,6 +160,13 @@ class Passes:
         return True
 
 
+class _NoNarrowing(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        casts = func in _CASTS and result.is_floating_point() and args[0].dtype == torch.float64
+        return args[0] if casts else result
+
+
 def _largest_in_float64(module: nn.Module, args: Any) -> float:
     """Whether a module's zeros are true ones shows in a wider run of a copy."""
 
@@ -165,7 +175,7 @@ def _largest_in_float64(module: nn.Module, args: Any) -> float:
 
     args, kwargs = substitute((args, internals.keywords_of_hooked_call()), Tensor, widened)
     try:
-        with isolated(None, inputs=(args, kwargs)), torch.no_grad():
+        with isolated(None, inputs=(args, kwargs)), torch.no_grad(), _NoNarrowing():
             result = copy.deepcopy(module).double().forward(*args, **kwargs)
             return max(float(x.abs().max()) for x in _tensors(result))
     except Exception:  # a module that cannot run so gives no evidence
