@@ -87,12 +87,12 @@ class Findings:
             self._note_nonfinite(births.nonfinite(suspect))
 
     def _read(self, sightings: Sequence[Sighting]) -> list[tuple[str, Sighting]]:
-        read([x.extent for x in sightings])
+        read(x.extent for x in sightings)
         for x in sightings:
             if x.role in ("result", "gradient") and x.maker.module and not x.parameter:
                 key, extent = (x.maker.path, x.role, x.extent.dtype), x.extent
                 largest = max(extent.high, 0.0) if births.is_masked(extent) else extent.largest
-                if largest > self._peaks.get(key, -1.0) or not math.isnan(extent.smallest):
+                if largest > self._peaks.get(key, -1.0) or extent.smallest < math.inf:
                     self._peaks[key] = max(largest, self._peaks.get(key, 0.0))
                     dtype = dtype_name(extent.dtype)
                     self._watch.cover(Range(key[0], x.role, dtype, extent.smallest, largest))

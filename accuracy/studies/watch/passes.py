@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from accuracy import internals
 from accuracy.oracle.program import substitute
 from accuracy.oracle.recording.isolation import isolated
-from accuracy.studies.watch.sightings import Call, Extent, Sighting, extent_of, is_watchable
+from accuracy.studies.watch.sightings import Call, Extent, Sighting, extent_of, is_watchable, read
 
 _CASTS = (Tensor.to, Tensor.type_as, Tensor.half, Tensor.bfloat16, Tensor.float)
 
@@ -69,7 +69,7 @@ class Passes:
             self._outside = Call()
         caller = self._calls[-1] if self._calls else self._outside
         call = Call(self._paths[id(module)], module)
-        for x in _tensors((args, internals.keywords_of_hooked_call())):
+        for x in _tensors((*args, *internals.keywords_of_hooked_call().values())):
             self._see(x, caller, call, "operand" if self._calls else "input")
         self._calls.append(call)
 
@@ -151,10 +151,11 @@ class Passes:
 
     def _is_newly_zero(self, path: str, extent: Extent) -> bool:
         """A GPU is not waited for, unless the module's last result was all zeros too."""
-        low, high = extent.pending[:2]
-        last, self._latest[path] = self._latest.get(path), extent
-        suspected = low.is_cpu or (last is not None and not last.pending and not last.largest)
-        if path in self._probed or not suspected or high or low:
+        if extent.pending and path not in self._probed:
+            last, self._latest[path] = self._latest.get(path), extent
+            if last is not None and not (last.pending or last.largest):
+                read([extent])
+        if extent.pending or extent.low or extent.high or path in self._probed:
             return False
         self._probed.add(path)
         return True

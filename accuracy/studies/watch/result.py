@@ -43,7 +43,7 @@ class Range:
     where: str
     kind: Literal["result", "gradient"]
     dtype: str
-    #: The least other than zero, among a sample of the elements. NaN if there was none.
+    #: The least other than zero, among a sample of the elements. It is inf if there was none.
     smallest: float
     #: The greatest in any watched step. It is inf if there was a NaN or an infinity.
     largest: float
@@ -82,10 +82,8 @@ class Watch(Gated):
         """Widen a range to hold this one."""
         key = new.where, new.kind, new.dtype
         old = self._ranges.setdefault(key, new)
-        lower = new.smallest < old.smallest or old.smallest != old.smallest
-        if lower or new.largest > old.largest:
-            smallest = new.smallest if lower else old.smallest
-            self._ranges[key] = Range(*key, smallest, max(old.largest, new.largest))
+        ends = min(old.smallest, new.smallest), max(old.largest, new.largest)
+        self._ranges[key] = Range(*key, *ends)
 
     def objections(self) -> list[str]:
         """Each hazard, or that nothing was seen."""

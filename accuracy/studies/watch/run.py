@@ -19,6 +19,9 @@ from accuracy.studies.watch.findings import Findings
 from accuracy.studies.watch.passes import Passes
 from accuracy.studies.watch.result import Watch
 
+#: The small end of each range is sampled in one of so many watched steps.
+_THOROUGH = 16
+
 
 @contextmanager
 def watch(model: nn.Module, optimizer: Optimizer | None = None, every: int = 1) -> Iterator[Watch]:
@@ -111,7 +114,7 @@ class _Loop:
         self._end_step()
         self._step = self._findings.step = self._step + 1
         turn, rest = divmod(self._step, self._every)
-        self._passes.thorough = turn & (turn - 1) == 0  # ever more seldom
+        self._passes.thorough = turn % _THOROUGH == 0
         if rest:
             self._hooks.close()
         elif not self._passes.active:

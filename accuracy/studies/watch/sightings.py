@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from accuracy import internals
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_SAMPLE = 512
+SAMPLE = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -31,14 +31,14 @@ class Call:
 
 @dataclass(eq=False, slots=True)
 class Extent:
-    """The ends of a tensor's values. They stay on its device until `read`, so nothing waits."""
+    """The ends of a tensor's values. A GPU keeps them until `read`, so that nothing waits."""
 
     dtype: torch.dtype
     shape: torch.Size
     pending: tuple[Tensor, ...]
     low: float = 0.0
     high: float = 0.0
-    smallest: float = math.nan
+    smallest: float = math.inf
 
     @property
     def largest(self) -> float:
@@ -68,13 +68,8 @@ def is_watchable(x: Any) -> bool:
 
 
 def sample(x: Tensor) -> Tensor:
-    """The same elements of any tensor of this size. A small one repeats its own."""
+    """The same elements of any tensor of this size. A small one repeats its own, in a cycle."""
     return x.detach().take(_places(x.numel(), x.device))
-
-
-def distinct(count: int) -> int:
-    """How many elements of a sample, from its start, are different ones."""
-    return min(count, _SAMPLE)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,32 +79,31 @@ def _places(count: int, device: torch.device) -> Tensor:
     while math.gcd(stride, count) != 1:
         stride += 1
     with torch.inference_mode(False):
-        return torch.arange(_SAMPLE, device=device) * stride % count
+        return torch.arange(SAMPLE, device=device) * stride % count
 
 
 def extent_of(x: Tensor, with_smallest: bool) -> Extent:
     x = x.detach()
     if not x.is_contiguous():  # or the reduction would copy it
         x = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
-    pending: tuple[Tensor, ...] = x.aminmax()
+    ends: tuple[Tensor, ...] = x.aminmax()
     if with_smallest:
         sizes = sample(x).abs_()
-        pending = (*pending, sizes.where(sizes > 0, math.inf).min())
-    return Extent(x.dtype, x.shape, pending)
+        ends = (*ends, sizes.where(sizes > 0, math.inf).min())
+    if x.is_cpu:
+        return Extent(x.dtype, x.shape, (), *map(Tensor.item, ends))
+    return Extent(x.dtype, x.shape, ends)
 
 
-def read(extents: Sequence[Extent]) -> None:
+def read(extents: Iterable[Extent]) -> None:
     """Fetch the numbers, with one wait for each device and dtype."""
     groups: dict[Any, list[Extent]] = {}
-    for extent in extents:
-        if extent.pending:
-            groups.setdefault((extent.pending[0].device, extent.dtype), []).append(extent)
+    for extent in dict.fromkeys(x for x in extents if x.pending):
+        groups.setdefault((extent.pending[0].device, extent.dtype), []).append(extent)
     for group in groups.values():
         with torch.autocast(group[0].pending[0].device.type, enabled=False):
             numbers = iter(torch.stack([x for each in group for x in each.pending]).tolist())
         for extent in group:
-            extent.low, extent.high = next(numbers), next(numbers)
-            if len(extent.pending) > 2 and (smallest := next(numbers)) < math.inf:
-                extent.smallest = smallest
-        for extent in group:
+            for name, _ in zip(("low", "high", "smallest"), extent.pending, strict=False):
+                setattr(extent, name, next(numbers))
             extent.pending = ()
