@@ -139,6 +139,16 @@ def register_container(kind: type, parts: Callable[[Any], list[Any]]) -> None:
     register_pytree_node(kind, lambda x: (parts(x), None), lambda items, _: kind(*items))
 
 
+def register_record(kind: type, constants: list[str]) -> None:
+    """Let the tree functions enter a dataclass. Its `constants` are no leaves."""
+    names = [name for name in kind.__annotations__ if name not in constants]
+    register_pytree_node(
+        kind,
+        lambda x: ([getattr(x, name) for name in names], [getattr(x, name) for name in constants]),
+        lambda items, fixed: kind(**dict(zip(names + constants, [*items, *fixed], strict=True))),
+    )
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether ATen defines it by other operators; dispatch modes see those in inference mode."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -180,6 +190,11 @@ def has_plain_memory(tensor: Tensor) -> bool:
     subclass = type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
     exotic = tensor.is_quantized or tensor.is_nested or tensor.is_meta or subclass
     return tensor.layout == torch.strided and not exotic
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass that computes on plain tensors that it holds, as torchao's do."""
+    return _python_dispatch.is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
 
 
 def is_sole_owner(tensor: Tensor) -> bool:

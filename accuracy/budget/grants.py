@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from accuracy.budget.noisy import UNIFORM, Error, Noisy, finite, stored, with_twin
-from accuracy.floats import Format, format_of, ulp
+from accuracy.floats import TF32, BlockFormat, Format, format_of, quantize, ulp
 from accuracy.floats.calibrated import Quantization
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import Function
@@ -72,11 +72,23 @@ def coarsened(x: Noisy, target: Any, dim: int = -1) -> Noisy:
         grid = target.grid_of(x.value)
         return x if grid is None else _on_a_grid(x, grid.scale, grid.round(x.twin))
     fmt = format_of(target)
-    if fmt.name != "tf32" or fmt.holds(x.grid):
+    if isinstance(fmt, BlockFormat):
+        return _in_blocks(x, fmt, dim)
+    if fmt != TF32 or fmt.holds(x.grid):
         return stored(x, fmt)
     # Tensor cores ignore the low bits of an operand that nobody has rounded, as Triton's are.
     cut = finite(x.value.fmod(ulp(x.value, fmt)))
     return stored(x, fmt).plus(Error.systematic(-cut / 2))
+
+
+def _in_blocks(x: Noisy, fmt: BlockFormat, dim: int) -> Noisy:
+    """With the scales that the values give. A power of two may be too low, so that some clip."""
+    if x.value.ndim < max(len(fmt.block), 1) or not x.value.numel():
+        return x
+    found = quantize(finite(x.value), fmt, dim if len(fmt.block) == 1 else -1)
+    steps = replace(found, elements=ulp(found.elements, fmt.element), offsets=None).dequantize()
+    twin = x.twin + (found.dequantize() - finite(x.value))
+    return _on_a_grid(x, steps, twin)
 
 
 def _on_a_grid(x: Noisy, gap: Tensor, twin: Tensor) -> Noisy:
@@ -96,4 +108,4 @@ def flushed(x: Noisy, fmt: Format) -> Noisy:
 def relative_rounding(target: Any) -> float:
     """The deviation of a value that `coarsened` rounds, over the value."""
     fmt = format_of(target)
-    return getattr(fmt, "element", fmt).epsilon * UNIFORM * (2 if fmt.name == "tf32" else 1)
+    return getattr(fmt, "element", fmt).epsilon * UNIFORM * (2 if fmt == TF32 else 1)

@@ -32,7 +32,7 @@ from benchmarks.specimens.parts import (
     with_entry,
 )
 
-family = Family(hard=True)
+family = Family(kind="hard")
 KERNELS, sound, faulty = family.kernels, family.sound, family.faulty
 total, cumsum = partial(torch.sum, dim=-1), partial(torch.cumsum, dim=-1)
 LONG, X = 102_400, normal(4096, std=2)

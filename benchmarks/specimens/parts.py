@@ -31,7 +31,8 @@ class Kernel:
     dtype: torch.dtype
     #: None for a sound kernel.
     cause: str | None = None
-    hard: bool = False
+    #: The set that it is scored in: "main", "hard" or "quantized".
+    kind: str = "main"
 
     def inputs(self, seed: int) -> tuple[Tensor, ...]:
         generator = torch.Generator().manual_seed(seed)
@@ -41,9 +42,9 @@ class Kernel:
 class Family:
     """Collects kernels, each once for every dtype that it is listed with."""
 
-    def __init__(self, *, hard: bool = False) -> None:
+    def __init__(self, *, kind: str = "main") -> None:
         self.kernels: list[Kernel] = []
-        self.hard = hard
+        self.kind = kind
 
     def sound(self, name: str, dtypes: Any, fn: Function, kernel: Function, *draws: Draw) -> None:
         self.faulty(None, name, dtypes, fn, kernel, *draws)
@@ -57,7 +58,7 @@ class Family:
         kernel: Function,
         *draws: Draw,
     ) -> None:
-        first = Kernel(name, fn, kernel, draws, F32, cause, self.hard)
+        first = Kernel(name, fn, kernel, draws, F32, cause, self.kind)
         for dtype in dtypes if isinstance(dtypes, tuple) else (dtypes,):
             self.kernels.append(replace(first, name=f"{name} [{dtype_name(dtype)}]", dtype=dtype))
 
