@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from accuracy.studies.sweep.run import sweep as sweep
     from accuracy.studies.watch.result import Watch as Watch
     from accuracy.studies.watch.run import watch as watch
+    from accuracy.taps.files import capture as capture
     from accuracy.verdict.results import Comparison as Comparison
     from accuracy.verdict.results import Measurement as Measurement
 
@@ -63,6 +64,7 @@ _HOMES = {
     "UnknownValueError": "errors",
     "Watch": "studies.watch.result",
     "assert_accurate": "analysis.assertion",
+    "capture": "taps.files",
     "compare": "analysis.compare",
     "diagnose": "analysis.diagnose",
     "diff": "studies.diff",
