@@ -19,8 +19,10 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
     TreeSpec,
+    keystr,
     register_pytree_node,
     tree_flatten,
+    tree_flatten_with_path,
     tree_leaves,
     tree_map_only,
     tree_unflatten,
@@ -147,6 +149,16 @@ def register_record(kind: type, constants: list[str]) -> None:
         lambda x: ([getattr(x, name) for name in names], [getattr(x, name) for name in constants]),
         lambda items, fixed: kind(**dict(zip(names + constants, [*items, *fixed], strict=True))),
     )
+
+
+def tensors_by_path(tree: Any) -> list[tuple[str, Tensor]]:
+    """Each tensor of a nested structure after its path, such as "['loss']" or "[1].values"."""
+    try:
+        leaves = tree_flatten_with_path(tree)[0]
+    except ValueError:  # a container registered without names for its children
+        tensors = (x for x in tree_leaves(tree) if isinstance(x, Tensor))
+        return [(f"[{place}]", x) for place, x in enumerate(tensors)]
+    return [(keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def is_composite(op: OpOverload) -> bool:

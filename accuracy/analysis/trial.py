@@ -108,7 +108,7 @@ class Trial:
         def passes(numerics: Numerics) -> bool:
             hearings = self._hearings(label, outputs, numerics=numerics)
             hear(self.truth, [hearings])
-            return all(hearing.verdict().ok for hearing in hearings)
+            return all(hearings[place].verdict().ok for place in self._held(label))
 
         causes = [cause.name for part in parts if not part.ok for cause in part.causes]
         return least_numerics(self.program, outputs, self.runs[label].numerics, causes, passes)
@@ -139,8 +139,24 @@ class Trial:
             summaries = self.summaries[label] = [hearing.summary for hearing in heard]
             for place, reason in self._unseen(label).items():
                 verdicts[place], summaries[place] = Verdict("undecided", reason, "unknown"), None
+            for place in self.runs[label].omitted or ():
+                verdicts[place], summaries[place] = Verdict("accurate"), None  # no objection
+            self._allow_narrower(label)
         for label, twin in twins.items():
             self.verdicts[label], self.summaries[label] = self.verdicts[twin], self.summaries[twin]
+
+    def _allow_narrower(self, label: str) -> None:
+        """A dump in a narrower dtype is not `wrong` if its values are sound for that dtype."""
+        verdicts = self.verdicts[label]
+        narrower = [place for place, x in enumerate(verdicts) if x.test == "dtype"]
+        if narrower and self.runs[label].omitted is not None and (needs := self._needs(label, ())):
+            for place in narrower:
+                reason = f"{verdicts[place].reason.partition(';')[0]}; it needs {needs.spelling()}"
+                verdicts[place] = replace(verdicts[place], name="inaccurate", reason=reason)
+
+    def _held(self, label: str) -> list[int]:
+        omitted = self.runs[label].omitted or ()
+        return [place for place in range(len(self.program.outputs)) if place not in omitted]
 
     def _unseen(self, label: str) -> dict[int, str]:
         return unseen_outputs(self.runs[label].output, self.program.result)
@@ -152,7 +168,8 @@ class Trial:
             other
         ):
             return False
-        return all(map(_same_bits, self.outputs[label], self.outputs[other]))
+        same = all(map(_same_bits, self.outputs[label], self.outputs[other]))
+        return same and self._held(label) == self._held(other)
 
     def passes(self, label: str) -> bool:
         """Whether it is ok, for which no other backend needs a verdict."""
@@ -227,7 +244,7 @@ class Trial:
             self._part(label, place, path, subject)
             for place, path in enumerate(output_paths(program.result))
         ]
-        whole, places = overall(self.verdicts[label]), list(range(len(parts)))
+        whole, places = overall(self.verdicts[label]), self._held(label)
         culprit = next(
             (p for p in parts if (p.verdict, p.reason) == (whole.name, whole.reason)), None
         )
@@ -237,12 +254,15 @@ class Trial:
         if declared and whole.name != "accurate":
             allowed = (f"{x.source} declares {x.numerics.spelling()}" for x in declared)
             reason = "; ".join([reason, *allowed])
+        if run.omitted:
+            held = f"it holds {len(places)} of fn's {len(parts)} outputs, and only those are judged"
+            reason = "; ".join(filter(None, [reason, held]))
         return Measurement(
             label,
             whole.name,
             reason,
-            merge(measured) if len(measured) == len(parts) - len(self._unseen(label)) else None,
-            program.restructure(self.outputs[label]),
+            merge(measured) if len(measured) == len(places) - len(self._unseen(label)) else None,
+            program.restructure([part.output for part in parts]),
             tuple(parts)
             if isinstance(program.result, Tensor)
             else program.restructure(parts, with_writes=True),
@@ -257,6 +277,8 @@ class Trial:
         )
 
     def _part(self, label: str, place: int, path: str, subject: Subject) -> Measurement:
+        if place not in self._held(label):
+            return Measurement(label, "skipped", "it does not hold this output", path=path)
         output, verdict = self.outputs[label][place], self.verdicts[label][place]
         summary = self.summaries[label][place]
         worst = summary.worst_index if summary else None

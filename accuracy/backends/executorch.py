@@ -59,11 +59,11 @@ def deploy(edge: Any) -> Callable[..., Sequence[Tensor]]:
         if missing := re.search(r"Missing out variants: \{(.*)\}", str(error)):
             raise Skipped(f"ExecuTorch has no kernel for {missing[1]}") from error
         raise
-    with _explained():
-        remote = Remote(_load, buffer)
+    with explained():
+        remote = Remote(load, buffer)
 
     def call(*tensors: Tensor) -> Sequence[Tensor]:
-        with _explained():
+        with explained():
             # Inputs that fn writes to are returned too, ahead of its own outputs.
             return remote(*map(readable, tensors))[-count:]
 
@@ -71,7 +71,7 @@ def deploy(edge: Any) -> Callable[..., Sequence[Tensor]]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
     except RemoteFailure as error:
@@ -88,7 +88,7 @@ def _explained() -> Iterator[None]:
         raise
 
 
-def _load(buffer: bytes) -> Callable[..., Sequence[Tensor]]:
+def load(buffer: bytes) -> Callable[..., Sequence[Tensor]]:
     import executorch.kernels.quantized  # noqa: F401 (registers the int8 kernels)
     from executorch.runtime import Runtime
 

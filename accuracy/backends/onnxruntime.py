@@ -17,6 +17,7 @@ from accuracy.backends.quiet import quiet
 from accuracy.backends.worker import Remote
 from accuracy.errors import describe
 
+INSTALL = "pip install 'torch-accuracy[onnx]'"
 _BFLOAT16 = 16  # onnx.TensorProto.BFLOAT16
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED : (.*)|(Type '\S+' of input parameter .* is invalid)")
 
@@ -40,12 +41,12 @@ def _compile(module: nn.Module, tensors: Tensors) -> Callable[..., Sequence[Tens
             raise Skipped(f"the ONNX exporter refuses the program: {describe(cause)}") from error
         raise Failed(f"the ONNX export failed: {describe(cause)}") from error
     assert exported is not None
-    remote = Remote(_load, exported.model_proto.SerializeToString(), names)
+    remote = Remote(load, exported.model_proto.SerializeToString(), names)
     count = len(signature.user_outputs)
     return lambda *tensors: remote(*(t.detach().contiguous() for t in tensors))[-count:]
 
 
-def _load(model: bytes, names: list[str]) -> Callable[..., Sequence[Tensor]]:
+def load(model: bytes | str, names: list[str]) -> Callable[..., Sequence[Tensor]]:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -80,5 +81,5 @@ def _load(model: bytes, names: list[str]) -> Callable[..., Sequence[Tensor]]:
 
 
 def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Prepared:
-    require("onnxruntime", "onnx", "onnxscript", install="pip install 'torch-accuracy[onnx]'")
+    require("onnxruntime", "onnx", "onnxscript", install=INSTALL)
     return specialize(_compile, fn, inputs)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module, metadata
+from pathlib import Path
 from typing import Any
 
 from accuracy.errors import AccuracyError
@@ -51,6 +53,7 @@ _BUILT_IN = {
     "autocast-float16": _built_in("autocast", dtype="float16"),
     "autocast-bfloat16": _built_in("autocast", dtype="bfloat16"),
 }
+_FILES = {".onnx": "onnx_file", ".pte": "pte_file"}
 _registered: dict[str, Recipe] = {}
 
 
@@ -117,18 +120,29 @@ def is_built_in(name: str | None) -> bool:
     return name in _BUILT_IN
 
 
+def is_model_file(name: object) -> bool:
+    """Whether it is the path of a model that was built elsewhere, and so can run no other."""
+    is_path = isinstance(name, str | os.PathLike) and name not in _registered
+    return is_path and Path(name).suffix.lower() in _FILES  # type: ignore[arg-type]
+
+
 def recipe_of(name: str) -> Recipe:
     """The backend of that name, or an error that lists the names."""
     found = _BUILT_IN.get(name) or _registered.get(name)
     if found:
         return found
+    if is_model_file(name):
+        if not (path := Path(name).expanduser()).is_file():
+            raise AccuracyError(f"there is no model file {name}")
+        return _built_in(_FILES[path.suffix.lower()], "cpu", path=path)
     if entry := _advertised().get(name):
         return Recipe(partial(_prepare_advertised, entry))
     names = backend_names()
     close = difflib.get_close_matches(name, names, n=1)
     guess = f" (did you mean {close[0]!r}?)" if close else ""
     raise AccuracyError(
-        f"unknown backend {name!r}{guess}; use one of {', '.join(names)}, or register_backend"
+        f"unknown backend {name!r}{guess}; use one of {', '.join(names)}, a .onnx or .pte file, "
+        "or register_backend"
     )
 
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from accuracy import internals
-from accuracy.backends import devices
+from accuracy.backends import devices, dumps
 from accuracy.backends.prepared import Failed, Prepared, Skipped, root_cause
-from accuracy.backends.registry import Recipe, is_built_in, recipe_of
+from accuracy.backends.registry import Recipe, is_built_in, is_model_file, recipe_of
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats.numerics import STANDARD, Numerics, numerics_of
 from accuracy.oracle.program import Program, tensors_of
@@ -156,11 +156,11 @@ class _WithKeywords(nn.Module):
         super().__init__()
         self.fn = fn
         self.bound = {name: value for name, value in kwargs.items() if name not in names}
-        self.names = names
+        self.keyword_inputs = names
 
     def forward(self, *inputs: Any) -> Any:
-        split = len(inputs) - len(self.names)
-        keywords = {name: inputs[split + place] for place, name in enumerate(self.names)}
+        split = len(inputs) - len(self.keyword_inputs)
+        keywords = {name: inputs[split + place] for place, name in enumerate(self.keyword_inputs)}
         return self.fn(*inputs[:split], **self.bound, **keywords)
 
 
@@ -179,6 +179,8 @@ class Run:
     own_program: Callable[[], Program] | None = None
     #: Runs it again under the recorder, which sees into a backend that is itself torch code.
     record_again: Callable[[], Program] | None = None
+    #: For a finished output or a model file, the places of the outputs that it does not hold.
+    omitted: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,7 +217,7 @@ class Ready:
 
         allocations = devices.gpu_allocations()
         try:
-            output = call(*inputs)
+            output, omitted = self._completed(call(*inputs))
         except (Exception, SystemExit) as error:
             return _excuse(error)
         rerun = call if self.backend.can_rerun else None
@@ -226,7 +228,15 @@ class Ready:
         place = "cuda" if devices.gpu_allocations() > allocations else device.type
         place = prepared.imitates or (place if rerun or place != "cpu" else "")
         numerics = prepared.numerics | self.backend.numerics
-        return Run("ran", output, "", rerun, numerics, place, own, record_again if rerun else None)
+        run = Run("ran", output, "", rerun, numerics, place, own, record_again if rerun else None)
+        return replace(run, omitted=omitted)
+
+    def _completed(self, output: Any) -> tuple[Any, tuple[int, ...] | None]:
+        if self.program and is_model_file(name := self.backend.name):
+            return dumps.of_file(output, self.program.result, str(name))
+        if self.program and not self.backend.can_rerun:
+            return dumps.completed(output, self.program.result)
+        return output, None
 
 
 def prepare_backend(
@@ -330,6 +340,9 @@ def _backend(label: Any, given: Any) -> Backend:
         return replace(given, label=label)
     if isinstance(given, str | os.PathLike) and is_capture(given):
         return Backend(label, given=Capture(os.fspath(given)))
+    if is_model_file(given):
+        path = os.fspath(given)
+        return Backend(label, path, torch.device("cpu"), recipe=recipe_of(path))
     if not isinstance(given, str):
         numeric = Tensor | np.ndarray | np.generic | int | float | complex
         if not callable(given) and not any(

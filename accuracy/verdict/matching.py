@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from accuracy.internals import tensors_by_path
 from accuracy.oracle.program import Written, returned_part, tensors_of
 
 
@@ -116,11 +116,7 @@ def output_paths(result: Any) -> list[str]:
     if isinstance(result, Written):
         returned = [path or "returned" for path in output_paths(result.returned)]
         return returned + [f"written to {name}" for name in result.written]
-    try:
-        leaves = tree_flatten_with_path(result)[0]
-    except ValueError:  # a container registered without names for its children
-        return [f"[{place}]" for place in range(len(tensors_of(result)))]
-    return [keystr(path) for path, leaf in leaves if isinstance(leaf, Tensor)]
+    return [path for path, _ in tensors_by_path(result)]
 
 
 def _tensors(count: int) -> str:

@@ -14,7 +14,7 @@ from accuracy.analysis.explain.gaps import Gap, combined, gap, is_known
 from accuracy.analysis.explain.pairing import pair_tensors
 from accuracy.analysis.explain.parts import Values
 from accuracy.backends.graph import as_module
-from accuracy.backends.registry import is_built_in
+from accuracy.backends.registry import is_built_in, is_model_file
 from accuracy.backends.running import Backend, Run, run_backend
 from accuracy.errors import AccuracyError
 from accuracy.oracle.limits import current_limits, limits
@@ -82,7 +82,7 @@ class Subject:
 
     def run_program(self, program: Program) -> list[Tensor] | None:
         """Another program's outputs on the backend, if it takes that program."""
-        if self.backend.name is None:
+        if self.backend.name is None or is_model_file(self.backend.name):
             return None
         inputs = [program.leaves[ref] for ref in program.inputs]
         backend = Backend("eager", "eager") if self.is_eager else self.backend
