@@ -17,7 +17,7 @@ from accuracy import internals
 from accuracy.internals import OpOverload, OpOverloadPacket
 from accuracy.oracle.enclosures import constants
 from accuracy.oracle.program import Ref, collect, substitute
-from accuracy.oracle.recording import higher_order, numbers
+from accuracy.oracle.recording import higher_order, microscaling, numbers
 from accuracy.oracle.recording.memory import storage_key
 from accuracy.oracle.recording.trace import ADVICE, Trace
 from accuracy.oracle.rules import find_rule
@@ -122,6 +122,8 @@ class Calls(TorchFunctionMode):
             data = next((x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)), ())
             if collect(data, Tensor):
                 result.detach().copy_(_stacked(data, result.detach()))
+        if microscaling.applies(func, args):
+            self._restate(result, microscaling.linear(*args, **kwargs))
         is_function = not isinstance(func, OpOverload | OpOverloadPacket)
         if (
             isinstance(result, Tensor | tuple)
@@ -146,6 +148,14 @@ class Calls(TorchFunctionMode):
             if reason := higher_order.doubt(name, args):
                 self.trace.define(collect(result, Tensor), reason)
         return result
+
+    def _restate(self, result: Tensor, meaning: Tensor) -> None:
+        """Rebind a result to another's value. The steps that really made it stay, for a replay."""
+        with self.trace.paused():
+            ref = Ref.like(result)
+            self.trace.parts[ref] = self.trace.read(result)
+            self.trace.emit(ref, torch.ops.aten.clone.default, self.trace.read(meaning))
+            self.trace.memory.write(result, ref)
 
     def _see_listed(self, index: Any) -> None:
         """torch reads the tensors in a list of indices unseen."""
