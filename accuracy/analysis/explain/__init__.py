@@ -8,6 +8,8 @@ from dataclasses import fields
 from functools import cache, partial
 from typing import Any
 
+from torch import nn
+
 from accuracy.analysis.explain.ports import explain_port
 from accuracy.analysis.explain.result import Advice, Explanation, StepError
 from accuracy.analysis.explain.steps import explain_steps
@@ -85,7 +87,8 @@ def _by_steps(runs: Runs, label: str) -> Explanation:
     shapes = [tuple(x.shape) for x in tensors_of(run.output)]
     if shapes != (expected := [tuple(ref.shape) for ref in program.outputs]):
         return Explanation(label, f"it returns the shapes {shapes}, and fn {expected}")
-    return explain_steps(Subject(program, backend, run, runs.oracle))
+    model = runs.fn if runs.fn is runs.model and isinstance(runs.fn, nn.Module) else None
+    return explain_steps(Subject(program, backend, run, runs.oracle, model, runs.arguments))
 
 
 def _one_backend(given: Any, numerics: Any) -> dict[str, Backend]:

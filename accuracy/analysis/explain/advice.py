@@ -6,50 +6,147 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
 import torch
+from torch import Tensor, nn
 
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import combined
+from accuracy.analysis.explain.keeping import is_narrow, with_float32
 from accuracy.analysis.explain.result import Advice
 from accuracy.analysis.explain.subject import Subject
-from accuracy.oracle.program import Program, Ref, Step, substitute
+from accuracy.backends.running import run_backend
+from accuracy.errors import AccuracyError
+from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
+from accuracy.processwide import gradual_underflow
 
-#: The advice aims to halve the error, and is not given for less than a tenth of it.
+#: Unless told otherwise the advice aims to halve the error, and is not given for less than a tenth.
 _AIM, _WORTHWHILE = 0.5, 0.9
-#: The share of the squared error to remove: a little over the aim, as roundings will fall anew.
-_ENOUGH = 0.8
-_MOST_RUNS = 6
+#: The shares of the squared error that are left in each round, over the share aimed at. The first
+#: is a little under 1, as roundings will fall anew.
+_ROUNDS = (0.8, 0.4, 0.1)
+#: The most runs of eager, and of a backend that has to compile each.
+_MOST_RUNS, _MOST_COMPILED = 24, 6
 #: A module that holds other layers and this share of the steps is the model, not a layer of it.
 _NEARLY_ALL = 0.9
 
+Layers = tuple[str, ...]
+
 
 def advise(subject: Subject, culprit: Step, shares: Mapping[Step, float]) -> Advice | None:
-    """The first choice of layers that halves the error, or else the best of those tried."""
-    program, before = subject.program, subject.error
-    narrow = [step for step in program.steps if step.module and _is_narrow(step.dtype)]
-    if not narrow:
+    """Few layers that halve the error or make it finite, or else the best of those tried."""
+    if not any(step.module and is_narrow(step.dtype) for step in subject.program.steps):
         return None
-    wrappers = _wrappers(narrow)
-    choices = [_by_gain(program, shares, wrappers), *_around(program, culprit)]
-    if culprit.module and shares[culprit] >= _ENOUGH:
-        choices.insert(0, (culprit.module,))
-    choices = [layers for layers in choices if layers and wrappers.isdisjoint(layers)]
-    best, ran = Advice((), before, before), False
-    for layers in list(dict.fromkeys(choices))[:_MOST_RUNS]:
-        outputs = subject.run_program(in_float32(program, layers))
+    search = _Search(subject, culprit, shares)
+    advice = search.within(None)
+    return advice if any(x is not None for x in search.errors.values()) else None
+
+
+class _Search:
+    def __init__(self, subject: Subject, culprit: Step, shares: Mapping[Step, float]) -> None:
+        self.subject, self.culprit, self.shares = subject, culprit, shares
+        self.program = subject.program
+        self.narrow = [x for x in self.program.steps if x.module and is_narrow(x.dtype)]
+        self.wrappers = _wrappers(self.narrow)
+        #: As measured for each choice; None if it could not be run.
+        self.errors: dict[Layers, float | None] = {}
+        self._runs_left = 0
+
+    @gradual_underflow()
+    def within(self, target: float | None) -> Advice:
+        before = self.subject.error
+        aim = _AIM * before if target is None else target
+        self._runs_left = _MOST_RUNS if self.subject.is_eager else _MOST_COMPILED
+        best: Layers = ()
+        for layers in self._choices(aim, target is not None) if before >= aim else ():
+            if self._error(layers) < _WORTHWHILE * self._error(best) or self._error(layers) < aim:
+                best = layers
+            if (after := self._error(best)) < aim:
+                # Once a NaN is gone, fewer layers must not cost much more error.
+                best = self._pruned(best, aim if aim < math.inf else 2 * after)
+                break
+        unrounded = _unrounded(self.program)
+        return Advice(best, before, self._error(best), target, unrounded, self.within)
+
+    def _choices(self, aim: float, insists: bool) -> Iterator[Layers]:
+        program, culprit, before = self.program, self.culprit, self.subject.error
+        if culprit.module and self.shares[culprit] >= 1 - _ROUNDS[0] * _AIM**2:
+            yield (culprit.module,)
+        if before == math.inf:
+            yield _outermost(program, self._overflowing())
+            yield _outermost(program, {x.module for x in self.narrow if x.op == culprit.op})
+        else:
+            for left in _ROUNDS if insists else _ROUNDS[:1]:
+                yield _by_gain(program, self.shares, self.wrappers, 1 - left * (aim / before) ** 2)
+        yield from islice(_around(program, culprit), None if before == math.inf else 4)
+        if insists or before == math.inf:
+            paths = {path for step in self.narrow for path in _with_parents(step.module)}
+            yield _outermost(program, paths - self.wrappers)
+
+    def _overflowing(self) -> set[str]:
+        """The modules that make or read a true value which their format cannot hold."""
+        beyond = {
+            ref
+            for ref, true in self.subject.truth.items()
+            if is_narrow(ref.dtype)
+            and (true.value.nan_to_num(0, 0, 0).abs() > torch.finfo(ref.dtype).max).any()
+        }
+        steps = (x for x in self.program.steps if beyond & {*x.operands, *x.outputs})
+        return {step.module for step in steps}
+
+    def _pruned(self, layers: Layers, aim: float) -> Layers:
+        """Without the parts that it can spare, first by halves."""
+        size = len(layers) // 2
+        while size:
+            for part in [layers[k : k + size] for k in range(0, len(layers), size)]:
+                if self._error(fewer := tuple(x for x in layers if x not in part)) < aim:
+                    layers = fewer
+            size //= 2
+        return layers
+
+    def _error(self, layers: Layers) -> float:
+        """It is inf for a choice that is not allowed, fails, or is past the most runs."""
+        if not layers:
+            return self.subject.error
+        if layers not in self.errors and self._runs_left and self.wrappers.isdisjoint(layers):
+            self._runs_left -= 1
+            self.errors[layers] = self._measured(layers)
+        error = self.errors.get(layers)
+        return math.inf if error is None or math.isnan(error) else error
+
+    def _measured(self, layers: Layers) -> float | None:
+        """On the very model that `Advice.apply` gives, if `fn` is one."""
+        subject, program = self.subject, self.program
+        if subject.model is not None and subject.can_run_others:
+            outputs = self._run_model(subject.model, layers)
+        else:
+            outputs = subject.run_program(in_float32(program, layers))
         if outputs is None:
-            continue
-        after, ran = combined(subject.gaps(dict(zip(program.outputs, outputs, strict=True)))), True
-        if after < _WORTHWHILE * best.error_after:
-            best = Advice(layers, before, after)
-        if after < _AIM * before:
-            break
-    return best if ran else None
+            return None
+        return combined(subject.gaps(dict(zip(program.outputs, outputs, strict=True))))
+
+    def _run_model(self, model: nn.Module, layers: Layers) -> list[Tensor] | None:
+        program = self.program
+        try:
+            kept = with_float32(model, layers, _unrounded(program), share=True)
+        except (AccuracyError, RuntimeError, TypeError):  # it cannot be copied
+            return self.subject.run_program(in_float32(program, layers))
+        run = run_backend(self.subject.backend, kept, *self.subject.arguments, program)
+        outputs = tensors_of(run.output)
+        return outputs if [x.shape for x in outputs] == [x.shape for x in program.outputs] else None
 
 
-def _is_narrow(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize < 4
+def _unrounded(program: Program) -> frozenset[str]:
+    """The modules that hand on a float32 tensor of their own making, and no narrower one."""
+    makers = {ref: step.module for step in program.steps for ref in step.outputs}
+    reads = {(ref, step.module) for step in program.steps for ref in step.operands}
+    handed: dict[bool, set[str]] = {False: set(), True: set()}
+    for ref, reader in reads | {(ref, "") for ref in program.outputs}:
+        if ref in makers and ref.dtype.is_floating_point:
+            paths = {*_with_parents(makers[ref])} - {*_with_parents(reader)}
+            handed[is_narrow(ref.dtype)] |= paths
+    return frozenset(handed[False] - handed[True])
 
 
 def _within(module: str, layers: Collection[str]) -> bool:
@@ -68,15 +165,17 @@ def _wrappers(steps: list[Step]) -> set[str]:
     return {path for path in parents if sizes[path] >= _NEARLY_ALL * len(steps)}
 
 
-def _outermost(program: Program, layers: Collection[str]) -> tuple[str, ...]:
+def _outermost(program: Program, layers: Collection[str]) -> Layers:
     """Those that lie in no other, in the order they run."""
     paths = (path for step in program.steps for path in reversed(_with_parents(step.module)))
     chosen = (path for path in dict.fromkeys(paths) if path in layers)
     return tuple(path for path in chosen if not _within(path.rpartition(".")[0], layers))
 
 
-def _by_gain(program: Program, shares: Mapping[Step, float], wrappers: set[str]) -> tuple[str, ...]:
-    """The layers that remove the most error for their number of steps, until enough is gone.
+def _by_gain(
+    program: Program, shares: Mapping[Step, float], wrappers: set[str], enough: float
+) -> Layers:
+    """The layers that remove the most error for their number of steps, until `enough` is gone.
 
     A rounding goes only if its result stays in float32, so its readers must be kept too.
     """
@@ -88,13 +187,13 @@ def _by_gain(program: Program, shares: Mapping[Step, float], wrappers: set[str])
     needs = {
         step: {step, *(reader for ref in step.outputs for reader in readers.get(ref, ()))}
         for step, share in shares.items()
-        if share and _is_narrow(step.dtype)
+        if share and is_narrow(step.dtype)
     }
     members: dict[str, set[Step]] = {}
     for step in program.steps:
         for path in _with_parents(step.module):
             members.setdefault(path, set()).add(step)
-    groups: list[tuple[str, ...]] = [(path,) for path in members]
+    groups: list[Layers] = [(path,) for path in members]
     groups += [tuple(sorted({step.module for step in steps})) for steps in needs.values()]
     groups = [group for group in groups if all(group) and wrappers.isdisjoint(group)]
     options = {group: set().union(*(members[path] for path in group)) for group in groups}
@@ -111,7 +210,7 @@ def _by_gain(program: Program, shares: Mapping[Step, float], wrappers: set[str])
         return math.fsum(shares[x] for x in freed if needs[x] - new <= kept)
 
     gained = 0.0
-    while gained < _ENOUGH:
+    while gained < enough:
         rates = {g: gain(new) / len(new) for g, steps in options.items() if (new := steps - kept)}
         best = max(rates, key=rates.__getitem__, default=None)
         if best is None or rates[best] <= 0:
@@ -122,12 +221,12 @@ def _by_gain(program: Program, shares: Mapping[Step, float], wrappers: set[str])
     return _outermost(program, chosen)
 
 
-def _around(program: Program, culprit: Step) -> Iterator[tuple[str, ...]]:
+def _around(program: Program, culprit: Step) -> Iterator[Layers]:
     """The culprit's layer with more and more of what surrounds or follows it, smallest first."""
     later = program.steps[program.steps.index(culprit) :]
     following = list(dict.fromkeys(step.module for step in later if step.module))
     counts = (2**power for power in range(math.ceil(math.log2(len(following) or 1)) + 1))
-    choices: list[tuple[str, ...]] = [(path,) for path in _with_parents(culprit.module)]
+    choices: list[Layers] = [(path,) for path in _with_parents(culprit.module)]
     choices += [_outermost(program, following[:count]) for count in counts]
     yield from sorted(choices, key=lambda x: sum(_within(s.module, x) for s in program.steps))
 
@@ -139,7 +238,7 @@ def in_float32(program: Program, layers: Collection[str]) -> Program:
     casts: dict[tuple[Ref, torch.dtype], Ref] = {}
 
     def widened(dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if _is_narrow(dtype) else dtype
+        return torch.float32 if is_narrow(dtype) else dtype
 
     def read(recorded: Ref, dtype: torch.dtype) -> Ref:
         ref = current.get(recorded, recorded)
@@ -161,4 +260,5 @@ def in_float32(program: Program, layers: Collection[str]) -> Program:
             outputs = tuple(current[ref] for ref in step.outputs)
             step = replace(step, args=args, kwargs=kwargs, outputs=outputs)
         steps.append(step)
-    return parts.with_steps(program, steps, [current.get(ref, ref) for ref in program.outputs], {})
+    returned = [read(ref, ref.dtype) for ref in program.outputs]
+    return parts.with_steps(program, steps, returned, {})

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING
 
+from torch import nn
+
+from accuracy.analysis.explain.keeping import with_float32
+from accuracy.errors import AccuracyError
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.deferred import Deferred
 from accuracy.verdict.modules import Modules
@@ -57,14 +62,39 @@ class Advice:
     layers: tuple[str, ...]
     error_before: float
     error_after: float
+    #: The error that `within` was asked for.
+    target: float | None = None
+    _unrounded: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    _search: Callable[[float], Advice] | None = field(default=None, repr=False, compare=False)
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        """A copy of the model that keeps these layers in float32. It is called as the model is."""
+        return with_float32(model, self.layers, self._unrounded)
+
+    def within(self, error: float) -> Advice:
+        """Other advice: few layers with which the outputs' relative RMS error is under this."""
+        if isinstance(error, bool) or not isinstance(error, numbers.Real) or not error > 0:
+            raise AccuracyError(f"error must be a number above 0, such as 0.01, not {error!r}")
+        if self._search is None:
+            raise AccuracyError("this advice no longer has its model; call explain again")
+        return self._search(float(error))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_search": None}
 
     def __str__(self) -> str:
+        if self.target is not None and self.error_before < self.target:
+            return (
+                f"The error is {self.error_before:.3g}, which is under {self.target:.3g} already."
+            )
         if not self.layers:
             return "Keeping a few layers in float32 was tried, and did not lower the error."
-        return (
-            f"Keep {', '.join(self.layers)} in float32: in a run that did, the error fell from "
-            f"{self.error_before:.3g} to {self.error_after:.3g}."
-        )
+        change = f"fell from {self.error_before:.3g} to {self.error_after:.3g}"
+        if self.error_before == math.inf:
+            change = f"was {self.error_after:.3g}, with no wrong NaN or infinity"
+        if self.target is not None and self.error_after >= self.target:
+            change += f". No choice that was tried reaches {self.target:.3g}"
+        return f"Keep {', '.join(self.layers)} in float32: in a run that did, the error {change}."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +126,7 @@ class Explanation:
         import pandas as pd
 
         rows = [asdict(step) | {"culprit": step is self.culprit} for step in self.steps]
-        columns = [*(field.name for field in fields(StepError)), "culprit"]
+        columns = [*(entry.name for entry in fields(StepError)), "culprit"]
         return pd.DataFrame(rows, columns=columns).rename(columns={"index": "step"})
 
     def _rows(self) -> list[list[object]]:

@@ -54,9 +54,16 @@ def _investigate(subject: Subject) -> _Finding:
             made = (ref for step in subject.program.steps[:count] for ref in step.outputs)
             return {ref: ledger.seen[ref] for ref in made if ref in ledger.seen}
 
-        found = bisect(subject, ledger.seen, first_steps)
+        found = _only_birth(subject, ledger) or bisect(subject, ledger.seen, first_steps)
         shares = dict([found]) if found else {}
     return _Finding(ledger, shares, seen is exposed, "the steps after it have no precise value")
+
+
+def _only_birth(subject: Subject, ledger: Ledger) -> tuple[Step, float] | None:
+    """The step that makes a wrong NaN or infinity, if all the others that have one inherit it."""
+    entries = ledger.entries.items()
+    births = [step for step, x in entries if x.added == math.inf and x.inherited != math.inf]
+    return (births[0], 1.0) if subject.error == math.inf and len(births) == 1 else None
 
 
 def _is_marred_by_returning(subject: Subject, shares: Mapping[Step, float]) -> bool:

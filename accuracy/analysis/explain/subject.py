@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import Gap, combined, gap, is_known
@@ -35,6 +35,14 @@ class Subject:
     backend: Backend
     run: Run
     oracle: Oracle
+    #: `fn` if it is a module, and its arguments and keywords.
+    model: nn.Module | None = None
+    arguments: Any = None
+
+    @property
+    def can_run_others(self) -> bool:
+        """Whether the backend takes other programs, as a callable or a file does not."""
+        return self.backend.name is not None and not is_model_file(self.backend.name)
 
     @property
     def is_eager(self) -> bool:
@@ -82,7 +90,7 @@ class Subject:
 
     def run_program(self, program: Program) -> list[Tensor] | None:
         """Another program's outputs on the backend, if it takes that program."""
-        if self.backend.name is None or is_model_file(self.backend.name):
+        if not self.can_run_others:
             return None
         inputs = [program.leaves[ref] for ref in program.inputs]
         backend = Backend("eager", "eager") if self.is_eager else self.backend
