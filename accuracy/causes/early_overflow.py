@@ -25,6 +25,8 @@ _POLES = {"div", "log", "log1p", "log2", "log10", "reciprocal", "rsqrt", "masked
 # An exponential may overflow for one sign alone.
 _SIDES: tuple[Change, ...] = (torch.positive, torch.negative, torch.abs)
 _FINER = (16, 4, 2, 1.4, 1.2, 1.1, 1.05, 1.02, 1.01)
+#: In a longer program some large value reaches every output, so losing them all shows nothing.
+_MOST_STEPS = 40
 
 
 def _is_drastic(case: Case) -> bool:
@@ -170,6 +172,8 @@ def by_its_inputs(case: Case) -> str | None:
         return _by_its_outputs(case, lost, math.log(fmt.largest) / 2)
     what, mask = ("NaN or infinite", lost) if lost.any() else ("zero", sample.bad & sample.blank)
     if not mask.any() or not (lost.any() or case.census.peak[0] > fmt.largest):
+        return None
+    if mask.all() and len(case.subject.whole.steps) > _MOST_STEPS:
         return None
     spoilt, known = sample.bad | (sample.actual == 0), sample.truth.isfinite()
 

@@ -81,7 +81,9 @@ def unexplained(case: Case) -> str | None:
         return None
     lost = whole.mismatch & whole.rounded.isfinite()
     # From ordinary inputs, a NaN is the symptom of some other fault.
-    singular = case.subject is None or any((x == 0).any() for x in case.leaves.values())
+    inputs = case.subject.program.inputs if case.subject else ()
+    floats = (case.leaves[ref] for ref in inputs if ref in case.leaves and not ref.is_discrete)
+    singular = case.subject is None or any((x == 0).any() for x in floats)
     if torch.equal(lost, whole.mismatch) and not singular:
         return None
     outputs = counted(int(whole.bad.sum()), len(whole))
