@@ -37,6 +37,8 @@ def least_numerics(
         additions = [Numerics(intermediates=narrow)]
     else:
         additions = [*_shortcuts(program), *(x for name in causes for x in _BY_CAUSE.get(name, ()))]
+    if "narrow_accumulator" in causes:  # its noise may be no larger than that of TF32
+        additions = [x for x in additions if not x.operands]
     if causes and causes[0] in _MISTAKES:
         return None
     wider = dict.fromkeys(declared | addition for addition in additions)
@@ -50,10 +52,10 @@ def _shortcuts(program: Program) -> Iterator[Numerics]:
     found = [Numerics(subnormals="flush"), Numerics(functions="fast")]
     if products:
         yield Numerics(accumulator=TENSOR_CORES)
-    if any(widths.storage(step).bits >= 32 for step in products):
-        found.append(NAMED["tf32"])
     if any(map(widths.multiplies_codes, products)):
         found.append(Numerics(accumulator=FAST_TENSOR_CORES))
+    if any(widths.storage(step).bits >= 32 for step in products):
+        found.append(NAMED["tf32"])
     yield from found
     yield from (a | b for a, b in itertools.combinations(found, 2))
 
