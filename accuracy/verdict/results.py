@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from accuracy.errors import AccuracyError
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.gate import OK, Gated, Outcome, objections_to
+from accuracy.metrics.logits import kl_divergence, top_agreement
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.deferred import Deferred
 
@@ -154,7 +155,21 @@ class Measurement:
         if self.unconstrained:
             share = f"{100 * self.unconstrained:.3g}%"
             notes.append(f"{share} of the elements are unconstrained: the budget exceeds them")
-        return [*notes, *map(str, self.causes), *filter(None, [self.remedy])]
+        logits = (part._as_logits() for part in self.parts or (self,))
+        return [*notes, *map(str, self.causes), *filter(None, [self.remedy, *logits])]
+
+    def _as_logits(self) -> str:
+        """For an output that is named so, what its error does to the model's predictions."""
+        named = self.path.rstrip("']").endswith("logits")
+        if not (named and self.count and self.precise is not None and self.output is not None):
+            return ""
+        if not self.output.is_floating_point() or self.output.shape[-1:].numel() < 2:
+            return ""
+        divergence, top = (f(self.output, self.precise) for f in (kl_divergence, top_agreement))
+        return (
+            f"output {self.path} has a KL divergence of {divergence:.3g}, and its top choice is "
+            f"the true one in {top:.1%} of the rows"
+        )
 
     @property
     def remedy(self) -> str:

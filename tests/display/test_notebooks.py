@@ -1,6 +1,7 @@
 """Every bundled notebook runs, by the command that users type, and its page opens offline."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -16,7 +17,8 @@ NAMES = sorted(path.stem for path in bundled_folder().glob("*.ipynb"))
 def standard(tmp_path_factory):
     folder = tmp_path_factory.mktemp("standard")
     command = [sys.executable, "-m", "accuracy", "report", "--json", "--timeout", "600"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, cwd=folder, env=offline, capture_output=True, text=True)
     assert done.stdout, done.stderr
     return folder / "reports", {each["name"]: each for each in json.loads(done.stdout)["reports"]}
 

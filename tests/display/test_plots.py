@@ -1,4 +1,5 @@
 import io
+import copy
 import math
 import sys
 from pathlib import Path
@@ -47,6 +48,23 @@ def extremes():
     return torch.tensor(EXTREMES, dtype=torch.float64)
 
 
+def explained_port():
+    nn = torch.nn
+    blocks = (nn.Sequential(nn.Linear(4, 4), nn.SiLU()) for _ in range(3))
+    sound = nn.Sequential(*blocks).half()
+    port = copy.deepcopy(sound)
+    port[2][1] = nn.ReLU()
+    return accuracy.explain(sound, model()[1], backend=port)
+
+
+def watched():
+    layers, x = model()
+    layers[0].bias.data[0] = 4e4
+    with accuracy.watch(layers) as watch:
+        layers(x).sum().backward()
+    return watch
+
+
 RESULTS = {
     "sweep": lambda: accuracy.sweep(torch.log, "float16", backends=["eager", "refs"]),
     "float8 sweep": lambda: accuracy.sweep(lambda x: x.float().exp().to(x.dtype), "float8_e4m3fn"),
@@ -72,6 +90,8 @@ RESULTS = {
     "precise outputs": lambda: accuracy.precise(lambda x: (x.sum(), torch.rand(2)), ramp(5)),
     "stress": lambda: accuracy.stress(torch.exp, ramp(4, 4), cases=["*nan*", "transposed"]),
     "explanation": lambda: accuracy.explain(*model()),
+    "port": explained_port,
+    "watch": watched,
     "tolerance": lambda: accuracy.tolerance(*model()),
     "shrunk": lambda: accuracy.shrink(torch.exp, ramp(8), backend=lambda x: x.half().exp().float()),
     "survey": survey,
@@ -207,3 +227,15 @@ def test_mistakes_name_the_remedy():
         plot(result, "input")
     with pytest.raises(AccuracyError, match="cannot plot a Tensor"):
         plot(ramp(4))
+
+
+def test_a_faulty_module_is_marked_at_its_role_and_depth():
+    ax = plot(explained_port()).axes[0]
+    (mark,) = ax.lines
+    role = ax.get_yticklabels()[mark.get_ydata()[0]].get_text()
+    assert (role, ax.get_xticklabels()[mark.get_xdata()[0]].get_text()) == ("*.1", "2")
+
+
+def test_a_range_near_the_end_of_its_format_is_marked():
+    (risky,) = marks(plot(watched()), "#d55e00")
+    assert risky.tolist() == [[0, 40000]]

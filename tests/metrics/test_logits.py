@@ -55,3 +55,13 @@ def test_bad_arguments_are_named():
         top_agreement(TRUE, TRUE, k=0)
     with pytest.raises(AccuracyError, match="last dimension"):
         kl_divergence(1.0, 1.0)
+
+
+def test_a_comparison_shows_both_for_an_output_named_logits():
+    def fn(x):
+        return {"logits": x * 3, "hidden": x * 2}
+
+    shown = repr(accuracy.compare(fn, TRUE.half(), backends={"negated": fn(-TRUE.half())}))
+    assert shown.count("KL divergence") == 2
+    assert "true one in 100.0% of the rows" in shown
+    assert "true one in 0.0% of the rows" in shown

@@ -64,7 +64,8 @@ class _Search:
                 best = layers
             if (after := self._error(best)) < aim:
                 # Once a NaN is gone, fewer layers must not cost much more error.
-                best = self._pruned(best, aim if aim < math.inf else 2 * after)
+                bound = aim if aim < math.inf else 2 * after
+                best = self._pruned(best, bound) if self.subject.is_eager else best
                 break
         unrounded = _unrounded(self.program)
         return Advice(best, before, self._error(best), target, unrounded, self.within)

@@ -16,6 +16,7 @@ from accuracy.display.plots import (
     grids,
     heat,
     margins,
+    modules,
     steps,
     truth,
 )
@@ -35,6 +36,10 @@ _OF_OUTPUTS: dict[str, Drawing] = {
     "distribution": distribution.error_distribution,
     "position": heat.error_by_position,
 }
+_OF_MODULES: dict[str, Drawing] = {
+    "modules": modules.error_by_module,
+    "ranges": modules.ranges_of_modules,
+}
 # By class name, so that drawing one result does not import every study. The first is the default.
 _PICTURES: dict[str, dict[str, Drawing]] = {
     "Sweep": {**_OF_ELEMENTS, "distribution": distribution.error_distribution},
@@ -43,10 +48,11 @@ _PICTURES: dict[str, dict[str, Drawing]] = {
     "Precises": {"values": truth.true_values},
     "Comparison": {**_OF_OUTPUTS, **_OF_ELEMENTS, "distances": distances.comparison_distances},
     "Comparisons": {"distances": distances.comparison_distances},
-    "Measurement": _OF_OUTPUTS,
+    "Measurement": {**_OF_OUTPUTS, **_OF_MODULES},
     "Shrunk": _OF_OUTPUTS,
     "Summary": {"distribution": distribution.error_distribution},
-    "Explanation": {"steps": steps.error_by_step, "layers": steps.error_by_layer},
+    "Explanation": {"steps": steps.error_by_step, "layers": steps.error_by_layer, **_OF_MODULES},
+    "Watch": {"ranges": modules.ranges_of_watch},
     "Tolerance": {"margins": margins.tolerance_margins},
     "Stress": {"cases": grids.stress_cases},
     "Survey": {
@@ -80,7 +86,9 @@ def plot(
     - a measurement, or what `shrink` found: "distribution", "position"
     - a summary: "distribution"
     - a tolerance: "margins"
-    - an explanation: "steps", "layers"; a stress run: "cases"; a diff: "changes"
+    - an explanation: "steps", "layers"; what `watch` saw: "ranges"
+    - an explanation or a measurement that has modules: "modules" (a port's default), "ranges"
+    - a stress run: "cases"; a diff: "changes"
     - a survey: "operators", "verdicts", "rules", "distances"
     - a log's failures: "operators", "distances", "differences"
 
@@ -92,7 +100,7 @@ def plot(
     if not (family := family_of(result)):
         raise AccuracyError(
             f"cannot plot a {type(result).__name__}; pass what precise, compare, sweep, stress, "
-            "survey, explain, tolerance, diff or read_log returned"
+            "survey, explain, tolerance, watch, diff or read_log returned"
         )
     pictures = _PICTURES[family]
     if kind is None:
@@ -124,6 +132,10 @@ def kinds_of(result: Any) -> list[str]:
         kinds = [kind for kind in kinds if kind not in unfit]
         if family == "Sweep" and "map" in kinds:
             kinds.insert(0, kinds.pop(kinds.index("map")))
+    if family in ("Explanation", "Measurement") and not result.modules:
+        kinds = [kind for kind in kinds if kind not in _OF_MODULES]
+    elif family == "Explanation" and result.backend != "eager":
+        kinds.insert(0, kinds.pop(kinds.index("modules")))
     return kinds
 
 
