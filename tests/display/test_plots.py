@@ -1,5 +1,5 @@
-import io
 import copy
+import io
 import math
 import sys
 from pathlib import Path

@@ -30,6 +30,7 @@ _MOST_ROLES, _MOST_NAMED, _MOST_DEPTHS_NAMED = 60, 40, 32
 #: The first number in a path, as in "layers.3.mlp" or "block3".
 _DEPTH = re.compile(r"\d+(?=\.|$)")
 _BLUES = ListedColormap(colormaps["Blues"](np.linspace(0.12, 1, 128)))
+_LOWEST = 2e-12
 _BAND = "#dcecf6"
 
 
@@ -62,7 +63,7 @@ def error_by_module(canvas: Canvas, result: Any) -> None:
     every = -(-len(depths) // _MOST_DEPTHS_NAMED)
     names = ["none" if depth < 0 else str(depth) for depth in depths]
     ax.set_xticks(range(0, len(depths), every), names[::every])
-    left = f"; {len(cells) - len(roles)} rows with less error are left out"
+    left = "; the rows with the least error are left out"
     ax.set_xlabel("depth: the number at the * of the path" + left * (len(roles) < len(cells)))
     exact = [Patch(color=WASH, label="no error")] * bool((errors == 0).any())
     canvas.legend([*marks.values(), *exact])
@@ -152,7 +153,8 @@ def _draw_spans(ax: Axes, rows: Sequence[_Span], named: bool) -> None:
     formats = [format_of(row[1]) for row in rows]
     floor, ceiling = np.array([(fmt.smallest_normal, fmt.largest) for fmt in formats]).T
     low, high = np.array([row[2:] for row in rows]).T
-    scale = LogScale([*low, *high, half.smallest_subnormal, half.largest])
+    end = min(_LOWEST, high[high > 0].min(initial=1.0) / 100)  # a stray tiny value hides the rest
+    scale = LogScale([*np.maximum(low, end), *high, half.smallest_subnormal, half.largest])
     scale.apply(ax, "y")
     bottom, top = ax.get_ylim()
     band = np.maximum(floor, bottom), np.minimum(ceiling, top)
@@ -160,7 +162,7 @@ def _draw_spans(ax: Axes, rows: Sequence[_Span], named: bool) -> None:
     for limit in (half.smallest_normal, half.largest):
         ax.axhline(limit, color=FAINT, lw=0.9, ls="--")
     width = min(4.0, 350 / len(rows))
-    ax.vlines(x, scale.place(low), scale.place(high), color=BLUE, lw=width)
+    ax.vlines(x, np.where(low < end, bottom, scale.place(low)), scale.place(high), color=BLUE, lw=width)
     ax.plot(x, scale.place(high), "_", color=BLUE, ms=1.6 * width)
     risky = (high >= ceiling / 8) | ((high > 0) & (high < floor))
     ax.plot(x[risky], scale.place(high[risky]), "^", color=RED, ms=6)
