@@ -108,3 +108,14 @@ def test_the_copy_turns_autocast_off_in_its_layers():
     assert set(advice.layers) == {"blocks.2.up", "blocks.2.act", "blocks.2.down"}
     with torch.autocast("cpu", torch.float16):
         assert error(advice.apply(model), model) == pytest.approx(advice.error_after, rel=0.01)
+
+
+def test_a_residual_stream_that_overflows_needs_only_its_source_and_its_readers():
+    model = Model(torch.float16)
+    model.head = nn.Sequential(nn.LayerNorm(32).half(), model.head)
+    model.blocks[3].up.weight.data *= 1000
+    model.blocks[3].down.weight.data *= 1000
+    advice = accuracy.explain(model, TOKENS).advice
+    assert advice.layers == ("blocks.3.down", "blocks.4.norm", "head.0")
+    assert error(advice.apply(model), model) == pytest.approx(advice.error_after, rel=0.01)
+    assert advice.error_after < 0.01

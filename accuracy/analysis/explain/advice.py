@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 
 import torch
@@ -67,15 +68,14 @@ class _Search:
                 bound = aim if aim < math.inf else 2 * after
                 best = self._pruned(best, bound) if self.subject.is_eager else best
                 break
-        unrounded = _unrounded(self.program)
-        return Advice(best, before, self._error(best), target, unrounded, self.within)
+        return Advice(best, before, self._error(best), target, self._unrounded, self.within)
 
     def _choices(self, aim: float, insists: bool) -> Iterator[Layers]:
         program, culprit, before = self.program, self.culprit, self.subject.error
         if culprit.module and self.shares[culprit] >= 1 - _ROUNDS[0] * _AIM**2:
             yield (culprit.module,)
         if before == math.inf:
-            yield _outermost(program, self._overflowing())
+            yield from (_outermost(program, paths) for paths in self._overflowing())
             yield _outermost(program, {x.module for x in self.narrow if x.op == culprit.op})
         else:
             for left in _ROUNDS if insists else _ROUNDS[:1]:
@@ -85,16 +85,35 @@ class _Search:
             paths = {path for step in self.narrow for path in _with_parents(step.module)}
             yield _outermost(program, paths - self.wrappers)
 
-    def _overflowing(self) -> set[str]:
-        """The modules that make or read a true value which their format cannot hold."""
-        beyond = {
+    @cached_property
+    def _beyond(self) -> set[Ref]:
+        """If they spoil the result, the tensors whose true values their format cannot hold."""
+        truths = self.subject.truth.items() if self.subject.error == math.inf else ()
+        return {
             ref
-            for ref, true in self.subject.truth.items()
+            for ref, true in truths
             if is_narrow(ref.dtype)
             and (true.value.nan_to_num(0, 0, 0).abs() > torch.finfo(ref.dtype).max).any()
         }
-        steps = (x for x in self.program.steps if beyond & {*x.operands, *x.outputs})
-        return {step.module for step in steps}
+
+    def _overflowing(self) -> Iterator[set[str]]:
+        """The modules that make or read those. A residual sum takes float32 without being kept."""
+        steps = [x for x in self.program.steps if self._beyond & {*x.operands, *x.outputs}]
+        yield {step.module for step in steps if step.name != "aten.add"}
+        yield {step.module for step in steps}
+
+    @cached_property
+    def _unrounded(self) -> frozenset[str]:
+        """The modules that hand on only float32 of their own making, or what would overflow."""
+        program = self.program
+        makers = {ref: step.module for step in program.steps for ref in step.outputs}
+        reads = {(ref, step.module) for step in program.steps for ref in step.operands}
+        wide, narrow, large = set[str](), set[str](), set[str]()
+        for ref, reader in reads | {(ref, "") for ref in program.outputs}:
+            if ref in makers and ref.dtype.is_floating_point:
+                kind = large if ref in self._beyond else narrow if is_narrow(ref.dtype) else wide
+                kind |= {*_with_parents(makers[ref])} - {*_with_parents(reader)}
+        return frozenset(large | (wide - narrow))
 
     def _pruned(self, layers: Layers, aim: float) -> Layers:
         """Without the parts that it can spare, first by halves."""
@@ -130,24 +149,12 @@ class _Search:
     def _run_model(self, model: nn.Module, layers: Layers) -> list[Tensor] | None:
         program = self.program
         try:
-            kept = with_float32(model, layers, _unrounded(program), share=True)
+            kept = with_float32(model, layers, self._unrounded, share=True)
         except (AccuracyError, RuntimeError, TypeError):  # it cannot be copied
             return self.subject.run_program(in_float32(program, layers))
         run = run_backend(self.subject.backend, kept, *self.subject.arguments, program)
         outputs = tensors_of(run.output)
         return outputs if [x.shape for x in outputs] == [x.shape for x in program.outputs] else None
-
-
-def _unrounded(program: Program) -> frozenset[str]:
-    """The modules that hand on a float32 tensor of their own making, and no narrower one."""
-    makers = {ref: step.module for step in program.steps for ref in step.outputs}
-    reads = {(ref, step.module) for step in program.steps for ref in step.operands}
-    handed: dict[bool, set[str]] = {False: set(), True: set()}
-    for ref, reader in reads | {(ref, "") for ref in program.outputs}:
-        if ref in makers and ref.dtype.is_floating_point:
-            paths = {*_with_parents(makers[ref])} - {*_with_parents(reader)}
-            handed[is_narrow(ref.dtype)] |= paths
-    return frozenset(handed[False] - handed[True])
 
 
 def _within(module: str, layers: Collection[str]) -> bool:

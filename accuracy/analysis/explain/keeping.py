@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def is_narrow(dtype: torch.dtype) -> bool:
 def with_float32(
     model: nn.Module, layers: Collection[str], unrounded: Collection[str], *, share: bool = False
 ) -> nn.Module:
-    """The `unrounded` modules return float32 by their nature. To `share` is to copy no weight."""
+    """The `unrounded` modules return float32. To `share` is to copy no weight."""
     if not isinstance(model, nn.Module):
         raise AccuracyError(f"advice applies to a torch.nn.Module, not {type(model).__name__}")
     known = dict(model.named_modules(remove_duplicate=False))
@@ -38,7 +39,7 @@ def with_float32(
     wide: dict[Tensor, Tensor] = {}
     for layer in layers:
         for path, module in _callable_parts(layer, model.get_submodule(layer)):
-            hooks = _InFloat32(_own_dtype(known[path]), rounds=path not in unrounded)
+            hooks = _InFloat32(_own_dtype(known[path], known[""]), rounds=path not in unrounded)
             module.register_forward_pre_hook(hooks.before, prepend=True, with_kwargs=True)
             module.register_forward_hook(hooks.after, always_call=True)
         for part in model.get_submodule(layer).modules():
@@ -55,8 +56,8 @@ def _callable_parts(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Modu
         yield from _callable_parts(f"{path}.{name}", child)
 
 
-def _own_dtype(module: nn.Module) -> torch.dtype | None:
-    tensors = (*module.parameters(), *module.buffers())
+def _own_dtype(*modules: nn.Module) -> torch.dtype | None:
+    tensors = (x for module in modules for x in chain(module.parameters(), module.buffers()))
     return next((x.dtype for x in tensors if is_narrow(x.dtype)), None)
 
 
