@@ -56,7 +56,8 @@ def overflowing():
 def test_advice_removes_each_overflow_and_keeps_nothing_else(wrap):
     model = overflowing()
     advice = accuracy.explain(wrap(model), TOKENS).advice
-    assert advice.layers == tuple(f"blocks.{k}.{x}" for k in (1, 3) for x in ("up", "act", "down"))
+    needed = {f"blocks.{k}.{x}" for k in (1, 3) for x in ("up", "down")}
+    assert needed <= set(advice.layers) <= needed | {"blocks.1.act", "blocks.3.act"}
     fixed = advice.apply(model)
     assert advice.error_before == math.inf
     assert advice.error_after == pytest.approx(error(fixed, model), rel=0.01)
@@ -105,7 +106,7 @@ def test_the_copy_turns_autocast_off_in_its_layers():
     model.blocks[2].up.weight.data *= 1e5
     model.blocks[2].down.weight.data /= 1000
     advice = accuracy.explain(model, TOKENS, backend="autocast-float16").advice
-    assert set(advice.layers) == {"blocks.2.up", "blocks.2.act", "blocks.2.down"}
+    assert advice.layers == ("blocks.2.up", "blocks.2.down")
     with torch.autocast("cpu", torch.float16):
         assert error(advice.apply(model), model) == pytest.approx(advice.error_after, rel=0.01)
 

@@ -57,7 +57,7 @@ class _Search:
     @gradual_underflow()
     def within(self, target: float | None) -> Advice:
         before = self.subject.error
-        aim = _AIM * before if target is None else target
+        aim = target or (_AIM if before == math.inf else _AIM * before)
         self._runs_left = _MOST_RUNS if self.subject.is_eager else _MOST_COMPILED
         best: Layers = ()
         for layers in self._choices(aim, target is not None) if before >= aim else ():
@@ -65,7 +65,7 @@ class _Search:
                 best = layers
             if (after := self._error(best)) < aim:
                 # Once a NaN is gone, fewer layers must not cost much more error.
-                bound = aim if aim < math.inf else 2 * after
+                bound = min(aim, 2 * after) if before == math.inf and not target else aim
                 best = self._pruned(best, bound) if self.subject.is_eager else best
                 break
         return Advice(best, before, self._error(best), target, self._unrounded, self.within)
