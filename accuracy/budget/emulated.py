@@ -41,6 +41,9 @@ _JUMPS = frozenset(
     f"aten.{name}"
     for name in "threshold_backward hardtanh_backward leaky_relu_backward sign sgn".split()
 )
+_INT8 = "int8_tensor"
+#: A magnitude from here on is a mask's, which no quantizer would take for the tensor's range.
+_MASK = 1e30
 _ON_RANGE = ("aten.isinf", "aten.isnan", "aten.any")
 
 
@@ -77,7 +80,8 @@ class Emulated(Budget):
     def suits(self) -> bool:
         """Whether half-precision roundings make all the error, and no late decision can flip."""
         program = self.program
-        plain = replace(self.numerics, intermediates=None) == STANDARD and not self.is_calibrated
+        numerics = replace(self.numerics, operands=None) if self._in_int8 else self.numerics
+        plain = replace(numerics, intermediates=None) == STANDARD and not self.is_calibrated
         if len(program.steps) <= _DEEP or program.undefined or program.restated or not plain:
             return False
         widths = self._widths
@@ -99,10 +103,14 @@ class Emulated(Budget):
             depths.update(dict.fromkeys(floats, depth + bool(rule and rule.product)))
             inherited = [rounded[ref] for ref in step.operands if ref in rounded]
             for ref in floats if inherited or not step.moves else ():
-                rounded[ref] = any(inherited) or widths.of(ref).bits == 16
+                rounded[ref] = any(inherited) or widths.of(ref).bits == 16 or self._in_int8
         floats_only = all(ref.dtype.is_floating_point for ref in program.outputs)
         halves = floats_only and all(rounded.get(ref, True) for ref in program.outputs)
         return halves and max(depths.get(ref, 0) for ref in program.outputs) > _DEEP
+
+    @property
+    def _in_int8(self) -> bool:
+        return self.numerics.operands == _INT8
 
     @functools.cached_property
     def _widths(self) -> Widths:
@@ -149,11 +157,13 @@ class Emulated(Budget):
         try:
             with plain_settings():
                 exact = program.replay(run=_in_float32)
-                nearest = program.replay(run=_Rounder(program, self._widths, None))
+                nearest = program.replay(run=_Rounder(program, self._widths, self.numerics, None))
                 tallies = [_Tally(*pair) for pair in zip(exact, nearest, strict=True)]
                 del exact, nearest
                 for seed in range(_RUNS_FOR_FEW if few else _RUNS):
-                    results = program.replay(run=_Rounder(program, self._widths, seed))
+                    results = program.replay(
+                        run=_Rounder(program, self._widths, self.numerics, seed)
+                    )
                     for tally, result in zip(tallies, results, strict=True):
                         tally.add(result)
                 return [tally.spread() for tally in tallies]
@@ -184,8 +194,10 @@ def _only_moves(step: Step) -> bool:
 class _Rounder:
     """Runs steps as one sound implementation. Without a seed it rounds to nearest."""
 
-    def __init__(self, program: Program, widths: Widths, seed: int | None) -> None:
-        self.widths, self.seed = widths, seed
+    def __init__(
+        self, program: Program, widths: Widths, numerics: Numerics, seed: int | None
+    ) -> None:
+        self.widths, self.numerics, self.seed = widths, numerics, seed
         self.generators: dict[torch.device, torch.Generator] = {}
         early = (x for x in program.steps if x.name not in _ON_RANGE)
         decided = {ref for step in early for ref in step.operands if ref.is_discrete}
@@ -194,6 +206,8 @@ class _Rounder:
         self.fixed = set(needed_steps(program.steps, decided - flags, flags))
 
     def __call__(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if step.name == "aten.embedding" and self.numerics.operands == _INT8:
+            return self._in_int8(_in_float32(step, args, kwargs), like=args[0])
         if step in self.fixed or _only_moves(step) or step.outputs[0].is_discrete:
             return _in_float32(step, args, kwargs)
         rule, storage = find_rule(step.op), self.widths.storage(step)
@@ -209,6 +223,14 @@ class _Rounder:
             fmt = (rule and rule.product and self.widths.half(ref)) or self.widths.of(ref)
             if fmt.precision < format_of(ref.dtype).precision:
                 x = self._rounded(x.float(), fmt)
+            if (
+                rule
+                and rule.product
+                and self.numerics.operands == _INT8
+                and x.ndim > 1
+                and place < 3
+            ):
+                x = self._in_int8(x)
             # A factor for each key stands for the rounding of the scores, and one for each
             # value for that of the weights.
             return self._scaled(x, storage, x.shape[:-1]) if attends and place in (1, 2) else x
@@ -223,6 +245,7 @@ class _Rounder:
         for slot, ref in zip(step.slots, step.outputs, strict=True):
             if not ref.is_discrete and flat[slot] is not None:
                 x = self._scaled(flat[slot], storage, ref.shape) if twice else flat[slot]
+                x = self._in_int8(x) if self.numerics.intermediates == _INT8 else x
                 flat[slot] = self._rounded(x, self.widths.of(ref))
         return flat
 
@@ -238,6 +261,19 @@ class _Rounder:
         factors = x.new_empty((*shape, *[1] * (x.ndim - len(shape))), dtype=torch.float32)
         half = fmt.epsilon / 2
         return x * factors.uniform_(1 - half, 1 + half, generator=self._generator(x.device))
+
+    def _in_int8(self, x: Tensor, like: Tensor | None = None) -> Tensor:
+        """With one scale, from the largest magnitude of `like` or else its own."""
+        sizes = (x if like is None else like).detach().abs().float()
+        largest = sizes.where(sizes < _MASK, 0).max() if sizes.numel() else 0
+        if not largest:
+            return x
+        codes = x.float() * (127 / largest)
+        if self.seed is not None:  # which has the variance of rounding to nearest
+            noise = torch.empty_like(codes).uniform_(-0.5, 0.5, generator=self._generator(x.device))
+            codes = codes + noise * (2 * codes.abs()).clamp(max=1)
+        rounded = (codes.round() if self.seed is None else codes) * (largest / 127)
+        return rounded.where(x.abs() < _MASK, x)
 
     def _number(self, x: float, fmt: Format) -> float:
         if self.seed is None or not fmt.smallest_normal < abs(x) < fmt.largest / 2:
