@@ -55,3 +55,14 @@ def test_executorch_takes_channels_last_for_the_layout_that_it_was_exported_for(
     assert [(row.backend, row.case, row.verdict, row.cause) for row in result.failures] == [
         ("executorch", "prepared as given, called channels_last", "wrong", "stale_guard")
     ]
+
+
+def test_executorchs_float16_layer_norm_is_located():
+    pytest.importorskip("executorch")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 256), nn.LayerNorm(256), nn.Tanh()).half()
+    model[0].weight.data /= 12
+    model[0].bias.data /= 12
+    result = accuracy.explain(model, torch.randn(4, 8).half(), backend="executorch")
+    assert (result.culprit.module, result.culprit.op) == ("1", "aten.native_layer_norm")
+    assert result.advice.layers == ("1",)

@@ -48,8 +48,8 @@ def train(model, optimizer, steps=5, autocast=None, scaler=None, weight=1.0, par
         optimizer.zero_grad()
         for _ in range(parts):
             x, labels = torch.randn(32, 8).to(next(model.parameters())), torch.randint(4, (32,))
-            with torch.autocast("cpu", autocast, enabled=autocast is not None):
-                loss = F.cross_entropy(model(x).float(), labels) * weight
+            with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+                loss = F.cross_entropy(model(x).float(), labels.to(x.device)) * weight
             scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
