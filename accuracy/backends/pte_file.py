@@ -67,7 +67,7 @@ def _inputs_of(data: bytes) -> Callable[[], list[Any]]:
     from executorch.runtime import Runtime, Verification
 
     program = Runtime.get().load_program(data, verification=Verification.InternalConsistency)
-    meta, found = program.metadata("forward"), []
+    meta, found = program.metadata("forward"), list[Any]()
     for place in range(meta.num_inputs()):
         found.append(None)
         with suppress(RuntimeError):

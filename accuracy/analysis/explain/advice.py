@@ -152,7 +152,8 @@ class _Search:
             kept = with_float32(model, layers, self._unrounded, share=True)
         except (AccuracyError, RuntimeError, TypeError):  # it cannot be copied
             return self.subject.run_program(in_float32(program, layers))
-        run = run_backend(self.subject.backend, kept, *self.subject.arguments, program)
+        inputs, kwargs = self.subject.arguments
+        run = run_backend(self.subject.backend, kept, inputs, kwargs, program)
         outputs = tensors_of(run.output)
         return outputs if [x.shape for x in outputs] == [x.shape for x in program.outputs] else None
 

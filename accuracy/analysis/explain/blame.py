@@ -37,7 +37,9 @@ def culprit_of(subject: Subject, ledger: Ledger, shares: Mapping[Step, float]) -
 
 
 def _usual_dtype(program: Program) -> torch.dtype:
-    dtypes = Counter(step.dtype for step in program.steps if not step.moves)
+    steps = [step for step in program.steps if not step.moves]
+    steps = [step for step in steps if step.outputs[0].shape] or steps  # lone numbers say little
+    dtypes = Counter(step.dtype for step in steps)
     return dtypes.most_common(1)[0][0] if dtypes else program.outputs[0].dtype
 
 

@@ -19,7 +19,7 @@ from accuracy.errors import AccuracyError
 from accuracy.internals import OpOverload, OpOverloadPacket
 from accuracy.oracle.program import collect, substitute
 from accuracy.oracle.recording.functional import named_arguments, written_tensors
-from accuracy.oracle.rules.custom import definition_of
+from accuracy.oracle.rules.custom import definition_of, is_built_in
 
 
 @dataclass
@@ -67,6 +67,9 @@ class Definitions:
                 if untouched and not schema.returns and (values := collect(result, Tensor)):
                     for target, value in zip(written, values, strict=True):
                         target.copy_(value)
+                # The schema says that all are written, as a fused step's gradients seldom are.
+                for target in written if is_built_in(op) else ():
+                    target.copy_(target.clone())
         finally:
             self._open.remove(op)
         if not schema.returns:

@@ -54,6 +54,10 @@ def definition_of(op: OpOverload) -> Callable[..., Any] | None:
     return _DEFINITIONS.get(op) or _DEFINITIONS.get(packet) or _BUILT_IN.get(packet)
 
 
+def is_built_in(op: OpOverload) -> bool:
+    return op.overloadpacket in _BUILT_IN
+
+
 def define(op: OpOverloadPacket) -> Callable[[F], F]:
     """Give its meaning to an operator of torch's that writes to its arguments."""
 

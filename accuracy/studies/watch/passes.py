@@ -106,7 +106,8 @@ class Passes:
         sighting = Sighting(extent, maker, role)
         receiver.values.append(sighting)
         self.values.append(sighting)
-        if torch.is_grad_enabled() and (node := x.grad_fn) is not None:
+        node: Any = x.grad_fn if torch.is_grad_enabled() else None
+        if node is not None:
             if maker.module is None:
                 node.metadata.setdefault(self, maker)
             else:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, optim
+from torch.optim.adamw import adamw
 
 import accuracy
 
@@ -155,3 +156,15 @@ def test_a_tensor_given_for_a_number_is_followed():
     added, multiplied = accuracy.precise(fn, WEIGHT, GRADS[0])
     torch.testing.assert_close(added.value, x + y * y[0, 0] / 3, rtol=1e-12, atol=0)
     torch.testing.assert_close(multiplied.value, x + y * y * y[0, 0] / 3, rtol=1e-12, atol=0)
+
+
+def test_the_functional_forms_are_judged_by_what_they_write():
+    def in_place(beta1=0.9, **form):
+        settings = {"beta1": beta1, "beta2": 0.999, "lr": 1e-3, "weight_decay": 0.01, "eps": 1e-8}
+        settings |= {"amsgrad": False, "maximize": False, **form}
+        return lambda w, g, m, v, step: adamw([w], [g], [m], [v], [], [step], **settings)
+
+    sound = {"plain": in_place(), "foreach": in_place(foreach=True), "fused": in_place(fused=True)}
+    inputs = WEIGHT, GRADS[0], GRADS[1], GRADS[2] ** 2, torch.tensor(9.0)
+    for fn in sound.values():
+        assert passing(fn, *inputs, backends=sound | {"rounded": in_place(0.8984375)}) == set(sound)
