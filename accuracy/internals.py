@@ -205,8 +205,9 @@ def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def module_slots(module: torch.nn.Module) -> list[Any]:
-    """Its buffers, parameters and children by name. TorchScript's are not dictionaries."""
-    return [module._buffers, module._parameters, module._modules]
+    """Its buffers, parameters, children and forward hooks. TorchScript's are not dictionaries."""
+    hooks = [x for name, x in vars(module).items() if name.startswith("_forward_")]
+    return [module._buffers, module._parameters, module._modules, *hooks]
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.program import Program
@@ -30,6 +32,9 @@ class Prepared:
     imitates: str = ""
     #: Takes the arguments of `call` and records it, for a backend that changes the steps' dtypes.
     record: Callable[..., Program] | None = None
+    #: For a backend that cannot return its inner tensors without changing them: each one on the
+    #: example inputs, as eager computes it and as the backend holds it.
+    inner_tensors: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None
 
     def __call__(self, *inputs: Any) -> Any:
         return self.call(*inputs)

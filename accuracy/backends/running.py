@@ -179,6 +179,7 @@ class Run:
     own_program: Callable[[], Program] | None = None
     #: Runs it again under the recorder, which sees into a backend that is itself torch code.
     record_again: Callable[[], Program] | None = None
+    inner_tensors: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,7 +227,8 @@ class Ready:
         place = "cuda" if devices.gpu_allocations() > allocations else device.type
         place = prepared.imitates or (place if rerun or place != "cpu" else "")
         numerics = prepared.numerics | self.backend.numerics
-        return Run("ran", output, "", rerun, numerics, place, own, record_again if rerun else None)
+        inside = own, record_again if rerun else None, prepared.inner_tensors
+        return Run("ran", output, "", rerun, numerics, place, *inside)
 
 
 def prepare_backend(

@@ -24,12 +24,28 @@ def _quantizer() -> Any:
     )
     from torchao.quantization.pt2e import MinMaxObserver
 
+    class Quantizer(XNNPACKQuantizer):
+        def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
+            """It makes a float tensor of every number that is added, even to an index."""
+            integers = {
+                node: node.args
+                for node in model.graph.nodes
+                if isinstance(value := node.meta.get("val"), Tensor)
+                and not value.is_floating_point()
+            }
+            model = super().transform_for_annotation(model)
+            for node, args in integers.items():
+                node.args = args
+            model.graph.eliminate_dead_code()
+            model.recompile()
+            return model
+
     config = get_symmetric_quantization_config(is_per_channel=True)
     # The default observer clips outliers, which is a choice about the model and not a rounding.
     whole_range = MinMaxObserver.with_args(eps=2**-12)
     activation = replace(config.input_activation, observer_or_fake_quant_ctr=whole_range)
     config = replace(config, input_activation=activation, output_activation=activation)
-    return XNNPACKQuantizer().set_global(config)
+    return Quantizer().set_global(config)
 
 
 def _calibrate(observed: fx.GraphModule, tensors: Tensors) -> tuple[Grid, ...]:
@@ -58,6 +74,28 @@ def _calibrate(observed: fx.GraphModule, tensors: Tensors) -> tuple[Grid, ...]:
     return tuple(grid(*pair) for pair in seen if pair[0].dtype == torch.int8)
 
 
+def _results(graph: fx.GraphModule, tensors: Tensors) -> dict[str, Tensor]:
+    """Each operator's float result by its node's name, on its grid if it is put on one."""
+    found: dict[str, Tensor] = {}
+
+    class Noting(fx.Interpreter):
+        def run_node(self, node: fx.Node) -> Any:
+            result, source = super().run_node(node), node
+            while "quantize_per" in str(source.target):
+                source = source.all_input_nodes[0]
+            if (
+                source.op == "call_function"
+                and isinstance(result, Tensor)
+                and result.is_floating_point()
+            ):
+                found[source.name] = result.clone()
+            return result
+
+    with torch.no_grad():
+        Noting(graph).run(*copy_inputs(tensors))
+    return found
+
+
 def _compile(module: nn.Module, tensors: Tensors) -> Prepared:
     require("torchao", install=INSTALL)
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -76,8 +114,15 @@ def _compile(module: nn.Module, tensors: Tensors) -> Prepared:
     grids = _calibrate(observed, tensors)
     if not grids:
         raise Skipped(f"the quantizer quantized nothing of {operators}")
-    call = deploy(delegate(capture(convert_pt2e(observed), tensors)))
-    return Prepared(call, Numerics(intermediates=Quantization(grids)))
+    floats = _results(observed, tensors)
+    converted = convert_pt2e(observed)
+    call = deploy(delegate(capture(converted, tensors)))
+
+    def inner_tensors() -> list[tuple[Tensor, Tensor]]:
+        held = _results(converted, tensors)
+        return [(x, held[name]) for name, x in floats.items() if name in held]
+
+    return Prepared(call, Numerics(intermediates=Quantization(grids)), inner_tensors=inner_tensors)
 
 
 def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Prepared:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from accuracy.oracle.program import Program, Ref, Step, needed_steps
+
+#: Of the largest value: far above float32's noise, and far below the gap between int8's codes.
+_SAME = 1e-4
 
 
 def pair_tensors(program: Program, other: Program) -> dict[Ref, Ref]:
@@ -35,6 +40,24 @@ def pair_tensors(program: Program, other: Program) -> dict[Ref, Ref]:
                 read.setdefault(a, set()).add(pairs[a] if in_next_layer else b)
     pairs.update({ref: found.pop() for ref, found in read.items() if len(found) == 1})
     return pairs | dict(_alike(program.outputs, other.outputs))
+
+
+def pair_by_value(
+    eager: Mapping[Ref, Tensor], pairs: Sequence[tuple[Tensor, Tensor]]
+) -> dict[Ref, Tensor]:
+    """For each ref, the second tensor of the last pair whose first has the ref's eager values."""
+    found = {}
+    for ref, value in eager.items():
+        if ref.is_discrete or not value.numel():
+            continue
+        flat = value.detach().cpu().flatten()
+        slack = _SAME * float(flat.abs().max())
+        for known, held in reversed(pairs):
+            fits = known.numel() == held.numel() == len(flat) and known.dtype == flat.dtype
+            if fits and torch.allclose(known.flatten(), flat, rtol=0, atol=slack):
+                found[ref] = held.reshape(ref.shape)
+                break
+    return found
 
 
 def _alike(ours: Sequence[Ref], theirs: Sequence[Ref]) -> list[tuple[Ref, Ref]]:

@@ -12,6 +12,7 @@ from accuracy.analysis.explain.result import Explanation, StepError
 from accuracy.analysis.explain.steps import explain_steps
 from accuracy.analysis.explain.subject import Subject
 from accuracy.analysis.modules.boundaries import Boundary
+from accuracy.analysis.modules.findings import relative_error
 from accuracy.analysis.modules.inspection import Inspection
 from accuracy.analysis.modules.ruling import reason_of
 from accuracy.analysis.runs import Runs
@@ -30,12 +31,9 @@ def explain_port(
 
     def error() -> float:
         with inspection.settings():
-            ratios = [
-                10 ** (-x.snr_db / 20) if not x.special_mismatches else math.inf
-                for x in runs.trial.comparison[label].parts
-                if x.summary
-            ]
-        return math.hypot(*ratios) / math.sqrt(len(ratios))
+            outputs = runs.trial.comparison[label].parts
+        errors = [relative_error(x.summary) for x in outputs if x.summary]
+        return math.hypot(*errors) / math.sqrt(len(errors)) if errors else math.nan
 
     def advice() -> object:
         with inspection.settings():
@@ -77,7 +75,7 @@ def _inside(
     # A step of a child that the backend has fused away counts as this module's.
     culprit = replace(found.culprit, module=row.path)
     steps = tuple(culprit if step is found.culprit else step for step in found.steps)
-    return steps, culprit, f" Within it, {found.reason.removeprefix('the ')}"
+    return steps, culprit, f" There {found.reason}"
 
 
 def _own_piece(runs: Runs, label: str, inspection: Inspection, target: Boundary) -> Program:

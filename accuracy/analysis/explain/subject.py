@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import Gap, combined, gap, is_known
-from accuracy.analysis.explain.pairing import pair_tensors
+from accuracy.analysis.explain.pairing import pair_by_value, pair_tensors
 from accuracy.analysis.explain.parts import Values
 from accuracy.backends.graph import as_module
 from accuracy.backends.registry import is_built_in
@@ -102,6 +102,10 @@ class Subject:
         """Every result, from one run that returns them all. That can undo a fusion."""
         steps = (step for step in self.live if self.is_eager or not parts.is_exact(step))
         refs = [ref for step in steps for ref in self.live[step]]
+        if self.run.inner_tensors:
+            values = {ref: self.eager[ref] for ref in (*refs, *self.program.outputs)}
+            found = pair_by_value(values, self.run.inner_tensors())
+            return {ref: self.returned[ref] for ref in self.program.outputs} | found
         return self.run_part(list(dict.fromkeys([*refs, *self.program.outputs])))
 
     def recorded(self) -> Values | None:

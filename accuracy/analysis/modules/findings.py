@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from accuracy.analysis.modules.padding import undefined_elements
 from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.floats import dtype_name, format_of
 from accuracy.floats.numerics import STANDARD
+from accuracy.gate import OK
 from accuracy.metrics import Summary
 from accuracy.oracle.program import Program
 from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.truth.api import Oracle
+from accuracy.taps.shelf import same_bits
 
 LABEL = "the module"
 #: A weakness that eager shares does no harm if it costs the whole tensor at most so many ε. The
@@ -56,32 +59,56 @@ def trial_of(program: Program, run: Run, oracle: Oracle, *, with_eager: bool) ->
     return Trial(program, runs, oracle, program.arguments(), {}, {})
 
 
-def finding_of(program: Program, run: Run, oracle: Oracle) -> Finding:
-    """Eager runs only where the result fails, to see whether it does so too."""
+def finding_of(program: Program, run: Run, oracle: Oracle, *, is_gradient: bool) -> Finding:
+    """Eager runs only where the result is not ok, to see whether it does any better."""
     trial = trial_of(program, run, oracle, with_eager=False)
-    trial.judge([LABEL])
+    finding = _plain_finding(trial)
     (verdict,), (summary,) = trial.verdicts[LABEL], trial.summaries[LABEL]
-    error = max_ulp = math.nan
-    if summary is not None:
-        error, max_ulp = 10 ** min(-summary.snr_db / 20, 300), summary.max_ulp
-        if summary.special_mismatches:
-            error = math.inf
-        elif program.outputs[0].is_discrete:
-            error = 1 - summary.correctly_rounded
-    finding = Finding(verdict.name, verdict.reason, error, max_ulp)
     if verdict.ok and summary and (leak := _rounds_too_often(program, run, oracle, summary)):
         return replace(finding, verdict="inaccurate", reason=leak, cause="precision_leak")
-    if not finding.fails or verdict.test in ("shape", "dtype"):
+    if verdict.ok or verdict.test in ("shape", "dtype") or program.undefined:
         return finding
     trial = trial_of(program, run, oracle, with_eager=True)
-    if "eager" in trial.outputs and _mask_alike(run.output, trial.outputs["eager"][0]):
+    if "eager" not in trial.outputs:
+        return finding
+    output, (eager,) = run.output, trial.outputs["eager"]
+    if _mask_alike(output, eager):
         return Finding("accurate", is_mask=True)
+    if not is_gradient and (free := undefined_elements(program)) is not None:
+        run = replace(run, output=output.where(~(free & output.isfinite()), eager.to(output)))
+        trial = trial_of(program, run, oracle, with_eager=True)
+        finding = _plain_finding(trial)
+        if finding.verdict in OK:
+            reason = "only queries that may attend to nothing differ, and they have no one result"
+            return replace(finding, verdict="within_budget", reason=reason)
+    if not finding.fails:
+        if trial.truth.whole()[0].tied and same_bits(output, eager):
+            return replace(finding, verdict="within_budget", reason="it breaks ties as eager does")
+        return finding
     if not trial.is_excused(LABEL):
         return finding
-    if verdict.name == "inaccurate" and error <= _HARMLESS * format_of(_dtype(program)).epsilon:
-        reason = f"it has only a weakness that eager has too, and a slight one ({verdict.reason})"
+    if (
+        finding.verdict == "inaccurate"
+        and finding.error <= _HARMLESS * format_of(eager.dtype).epsilon
+    ):
+        reason = f"it has only a weakness that eager has too, and a slight one ({finding.reason})"
         return replace(finding, verdict="within_budget", reason=reason, shared=True)
     return replace(finding, shared=True)
+
+
+def _plain_finding(trial: Trial) -> Finding:
+    trial.judge([LABEL])
+    (verdict,), (summary,) = trial.verdicts[LABEL], trial.summaries[LABEL]
+    if summary is None:
+        return Finding(verdict.name, verdict.reason, math.nan, math.nan)
+    if trial.program.outputs[0].is_discrete:
+        return Finding(verdict.name, verdict.reason, 1 - summary.correctly_rounded, summary.max_ulp)
+    return Finding(verdict.name, verdict.reason, relative_error(summary), summary.max_ulp)
+
+
+def relative_error(summary: Summary) -> float:
+    """The RMS error over the RMS of the true values."""
+    return math.inf if summary.special_mismatches else 10 ** (-max(summary.snr_db, -6000) / 20)
 
 
 def _rounds_too_often(program: Program, run: Run, oracle: Oracle, summary: Summary) -> str:

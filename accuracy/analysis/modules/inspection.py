@@ -138,7 +138,7 @@ class Inspection:
             return Finding("accurate")
         try:
             case = self.case(target, hidden)
-            finding = finding_of(*case, self.oracle)
+            finding = finding_of(*case, self.oracle, is_gradient=target.ours.is_gradient)
             if (
                 finding.fails
                 or target.ref in self.outline.program.outputs
