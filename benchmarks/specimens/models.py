@@ -208,6 +208,13 @@ def build(family: str, depth: int = 12, seed: int = 0) -> tuple[nn.Module, Tenso
     return model.bfloat16().eval(), ids
 
 
+def spoilt(output: Tensor) -> dict[str, Tensor]:
+    swapped = output.clone()
+    swapped[0, 7] = output[0, 8]
+    scaled = {"zeros": 0.0, "negated": -1.0, "a tenth too much": 1.1}
+    return {name: output * x for name, x in scaled.items()} | {"one wrong token": swapped}
+
+
 @dataclass(frozen=True)
 class Port:
     """A copy of a model, changed at each module that has the `path`. In a fault the "*" is the
@@ -288,43 +295,173 @@ def constant_divisor(m: Norm, x: Tensor) -> Tensor:
     return (x.float() * scale * m.weight.float()).to(x.dtype)
 
 
-# fmt: off
 _NORM, _ATTENTION, _MLP = "blocks.*.norm2", "blocks.*.attention", "blocks.*.mlp"
 FAULTS = [
-    Port("rotary positions in bfloat16", "decoder", "rotary", forward(lambda m, x: tables(positions(x).bfloat16(), frequencies(), x.dtype))),
-    Port("rotary frequencies in bfloat16", "decoder", "rotary", forward(lambda m, x: tables(positions(x), frequencies().bfloat16(), x.dtype))),
-    Port("another rotary base", "decoder", "rotary", forward(lambda m, x: tables(positions(x), frequencies(1e5), x.dtype))),
-    Port("embedding scale rounded to bfloat16", "decoder", "", using(scaled=lambda m, x: x * torch.tensor(math.sqrt(WIDTH), dtype=x.dtype))),
-    Port("norm's weight after the cast", "decoder", _NORM, forward(lambda m, x: unit(x.float()).to(x.dtype) * m.weight)),
+    Port(
+        "rotary positions in bfloat16",
+        "decoder",
+        "rotary",
+        forward(lambda m, x: tables(positions(x).bfloat16(), frequencies(), x.dtype)),
+    ),
+    Port(
+        "rotary frequencies in bfloat16",
+        "decoder",
+        "rotary",
+        forward(lambda m, x: tables(positions(x), frequencies().bfloat16(), x.dtype)),
+    ),
+    Port(
+        "another rotary base",
+        "decoder",
+        "rotary",
+        forward(lambda m, x: tables(positions(x), frequencies(1e5), x.dtype)),
+    ),
+    Port(
+        "embedding scale rounded to bfloat16",
+        "decoder",
+        "",
+        using(scaled=lambda m, x: x * torch.tensor(math.sqrt(WIDTH), dtype=x.dtype)),
+    ),
+    Port(
+        "norm's weight after the cast",
+        "decoder",
+        _NORM,
+        forward(lambda m, x: unit(x.float()).to(x.dtype) * m.weight),
+    ),
     Port("norm in bfloat16", "decoder", _NORM, forward(lambda m, x: unit(x) * m.weight)),
-    Port("norm with a larger epsilon", "decoder", _NORM, forward(lambda m, x: (unit(x.float(), 0.03) * m.weight).to(x.dtype))),
-    Port("norm that subtracts the mean", "decoder", _NORM, forward(lambda m, x: F.layer_norm(x, (WIDTH,), m.weight))),
+    Port(
+        "norm with a larger epsilon",
+        "decoder",
+        _NORM,
+        forward(lambda m, x: (unit(x.float(), 0.03) * m.weight).to(x.dtype)),
+    ),
+    Port(
+        "norm that subtracts the mean",
+        "decoder",
+        _NORM,
+        forward(lambda m, x: F.layer_norm(x, (WIDTH,), m.weight)),
+    ),
     Port("float16 overflow in the scores", "loud", _ATTENTION, using(attend=scores_in_float16)),
     Port("float16 overflow in the feed-forward layer", "loud", _MLP, forward(hidden_in_float16)),
-    Port("scale from the model's width", "decoder", _ATTENTION, using(attend=lambda m, *qkv: attend(*qkv, scale=WIDTH**-0.5))),
-    Port("mask that shows the next token", "decoder", _ATTENTION, using(attend=lambda m, *qkv: attend(*qkv, ahead=1))),
-    Port("interleaved rotary pairs", "decoder", _ATTENTION, using(rotate=lambda m, *x: interleaved(*x))),
-    Port("key heads tiled, not repeated", "decoder", _ATTENTION, using(share=lambda m, x: x.repeat(1, 2, 1, 1))),
-    Port("values through float8", "decoder", _ATTENTION, using(attend=lambda m, q, k, v: attend(q, k, v.to(torch.float8_e4m3fn).to(v.dtype)))),
-    Port("gate and up swapped", "decoder", _MLP, forward(lambda m, x: m.down(m.act(m.up(x)) * m.gate(x)))),
+    Port(
+        "scale from the model's width",
+        "decoder",
+        _ATTENTION,
+        using(attend=lambda m, *qkv: attend(*qkv, scale=WIDTH**-0.5)),
+    ),
+    Port(
+        "mask that shows the next token",
+        "decoder",
+        _ATTENTION,
+        using(attend=lambda m, *qkv: attend(*qkv, ahead=1)),
+    ),
+    Port(
+        "interleaved rotary pairs",
+        "decoder",
+        _ATTENTION,
+        using(rotate=lambda m, *x: interleaved(*x)),
+    ),
+    Port(
+        "key heads tiled, not repeated",
+        "decoder",
+        _ATTENTION,
+        using(share=lambda m, x: x.repeat(1, 2, 1, 1)),
+    ),
+    Port(
+        "values through float8",
+        "decoder",
+        _ATTENTION,
+        using(attend=lambda m, q, k, v: attend(q, k, v.to(torch.float8_e4m3fn).to(v.dtype))),
+    ),
+    Port(
+        "gate and up swapped",
+        "decoder",
+        _MLP,
+        forward(lambda m, x: m.down(m.act(m.up(x)) * m.gate(x))),
+    ),
     Port("gelu for silu", "decoder", f"{_MLP}.act", forward(lambda m, x: F.gelu(x))),
-    Port("sums kept in bfloat16", "decoder", f"{_MLP}.down", forward(lambda m, x: summed_in_bfloat16(x, m.weight.T, 4))),
-    Port("last term of a product dropped", "decoder", f"{_MLP}.up", forward(lambda m, x: x[..., :-1] @ m.weight.T[:-1])),
-    Port("a cast that truncates", "decoder", f"{_ATTENTION}.o", forward(lambda m, x: truncated(x.float() @ m.weight.float().T))),
-    Port("weights through float8", "decoder", f"{_ATTENTION}.v", lambda m: m.weight.data.copy_(m.weight.to(torch.float8_e4m3fn))),
-    Port("parallel residual", "decoder", "blocks.*", forward(lambda m, x, *at: x + m.attention(m.norm1(x), *at) + m.mlp(m.norm2(x)))),
-    Port("logits capped", "decoder", "head", forward(lambda m, x: (F.linear(x, m.weight).float() / 10).tanh().mul(10).to(x.dtype))),
-    Port("router's bias in bfloat16", "mixture", f"{_MLP}.router", lambda m: setattr(m, "bias", m.bias.bfloat16())),
-    Port("one expert's weights off by 2%", "mixture", f"{_MLP}.experts.1.up", lambda m: m.weight.data.mul_(1.02)),
-    Port("gradients accumulated in bfloat16", "decoder", f"{_MLP}.up", forward(lambda m, x: NarrowWeightGradient.apply(x, m.weight)), grad=True),
-    Port("norm's divisor left out of the gradient", "decoder", _NORM, forward(constant_divisor), grad=True),
-    Port("padding mask ignored", "encoder", "layers.*", using(attend=lambda m, q, k, v, mask: F.scaled_dot_product_attention(q, k, v))),
-    Port("sigmoid approximation of gelu", "encoder", "layers.*.mlp.1", forward(lambda m, x: x * (1.702 * x).sigmoid())),
+    Port(
+        "sums kept in bfloat16",
+        "decoder",
+        f"{_MLP}.down",
+        forward(lambda m, x: summed_in_bfloat16(x, m.weight.T, 4)),
+    ),
+    Port(
+        "last term of a product dropped",
+        "decoder",
+        f"{_MLP}.up",
+        forward(lambda m, x: x[..., :-1] @ m.weight.T[:-1]),
+    ),
+    Port(
+        "a cast that truncates",
+        "decoder",
+        f"{_ATTENTION}.o",
+        forward(lambda m, x: truncated(x.float() @ m.weight.float().T)),
+    ),
+    Port(
+        "weights through float8",
+        "decoder",
+        f"{_ATTENTION}.v",
+        lambda m: m.weight.data.copy_(m.weight.to(torch.float8_e4m3fn)),
+    ),
+    Port(
+        "parallel residual",
+        "decoder",
+        "blocks.*",
+        forward(lambda m, x, *at: x + m.attention(m.norm1(x), *at) + m.mlp(m.norm2(x))),
+    ),
+    Port(
+        "logits capped",
+        "decoder",
+        "head",
+        forward(lambda m, x: (F.linear(x, m.weight).float() / 10).tanh().mul(10).to(x.dtype)),
+    ),
+    Port(
+        "router's bias in bfloat16",
+        "mixture",
+        f"{_MLP}.router",
+        lambda m: setattr(m, "bias", m.bias.bfloat16()),
+    ),
+    Port(
+        "one expert's weights off by 2%",
+        "mixture",
+        f"{_MLP}.experts.1.up",
+        lambda m: m.weight.data.mul_(1.02),
+    ),
+    Port(
+        "gradients accumulated in bfloat16",
+        "decoder",
+        f"{_MLP}.up",
+        forward(lambda m, x: NarrowWeightGradient.apply(x, m.weight)),
+        grad=True,
+    ),
+    Port(
+        "norm's divisor left out of the gradient",
+        "decoder",
+        _NORM,
+        forward(constant_divisor),
+        grad=True,
+    ),
+    Port(
+        "padding mask ignored",
+        "encoder",
+        "layers.*",
+        using(attend=lambda m, q, k, v, mask: F.scaled_dot_product_attention(q, k, v)),
+    ),
+    Port(
+        "sigmoid approximation of gelu",
+        "encoder",
+        "layers.*.mlp.1",
+        forward(lambda m, x: x * (1.702 * x).sigmoid()),
+    ),
     Port("bias left out", "encoder", "layers.*.out", forward(lambda m, x: F.linear(x, m.weight))),
     Port("variance divided by N - 1", "encoder", "layers.*.norm1", forward(unbiased_variance)),
-    Port("positions off by one", "encoder", "places", forward(lambda m, at: F.embedding(at + 1, m.weight))),
+    Port(
+        "positions off by one",
+        "encoder",
+        "places",
+        forward(lambda m, at: F.embedding(at + 1, m.weight)),
+    ),
 ]
-# fmt: on
 
 
 def fuse_projections(m: Attention) -> None:
@@ -396,30 +533,73 @@ def sound(name: str, family: str, path: str, change: Any, *, grad: bool = False)
     return Port(name, family, path, change, is_faulty=False, grad=grad)
 
 
-# fmt: off
 SOUND = [
     sound("a plain copy, with gradients", "encoder", "", lambda m: None, grad=True),
     sound("fused projections", "decoder", _ATTENTION, fuse_projections),
     sound("fused projections, with gradients", "decoder", _ATTENTION, fuse_projections, grad=True),
     sound("gate fused into up", "decoder", _MLP, fuse_gate_into_up),
     sound("split projections", "encoder", "layers.*", split_projections),
-    sound("projections that are never called", "decoder", _ATTENTION, using(project=lambda m, x: [F.linear(x, p.weight) for p in (m.q, m.k, m.v)])),
+    sound(
+        "projections that are never called",
+        "decoder",
+        _ATTENTION,
+        using(project=lambda m, x: [F.linear(x, p.weight) for p in (m.q, m.k, m.v)]),
+    ),
     sound("SDPA for spelt-out attention", "decoder", _ATTENTION, using(attend=sdpa)),
     sound("SDPA, with gradients", "decoder", _ATTENTION, using(attend=sdpa), grad=True),
-    sound("spelt-out attention for SDPA", "encoder", "layers.*", using(attend=lambda m, q, k, v, mask: (q @ k.mT / HEAD**0.5 + mask).softmax(-1) @ v)),
+    sound(
+        "spelt-out attention for SDPA",
+        "encoder",
+        "layers.*",
+        using(attend=lambda m, q, k, v, mask: (q @ k.mT / HEAD**0.5 + mask).softmax(-1) @ v),
+    ),
     sound("softmax divided last", "decoder", _ATTENTION, using(attend=online_softmax)),
-    sound("fused norm", "decoder", _NORM, forward(lambda m, x: F.rms_norm(x, (WIDTH,), m.weight, 1e-6))),
+    sound(
+        "fused norm",
+        "decoder",
+        _NORM,
+        forward(lambda m, x: F.rms_norm(x, (WIDTH,), m.weight, 1e-6)),
+    ),
     sound("sum fused into the norm", "decoder", "blocks.*", fuse_sum_into_norm),
     sound("residual kept in float32", "decoder", "blocks.*", forward(wide_residual)),
-    sound("gating in float32", "decoder", _MLP, forward(lambda m, x: m.down((m.act(m.gate(x).float()) * m.up(x)).to(x.dtype)))),
-    sound("rotary in float32", "decoder", _ATTENTION, using(rotate=lambda m, x, cos, sin: rotate(x.float(), cos, sin).to(x.dtype))),
-    sound("logits in float32", "decoder", "head", forward(lambda m, x: F.linear(x.float(), m.weight.float()))),
+    sound(
+        "gating in float32",
+        "decoder",
+        _MLP,
+        forward(lambda m, x: m.down((m.act(m.gate(x).float()) * m.up(x)).to(x.dtype))),
+    ),
+    sound(
+        "rotary in float32",
+        "decoder",
+        _ATTENTION,
+        using(rotate=lambda m, x, cos, sin: rotate(x.float(), cos, sin).to(x.dtype)),
+    ),
+    sound(
+        "logits in float32",
+        "decoder",
+        "head",
+        forward(lambda m, x: F.linear(x.float(), m.weight.float())),
+    ),
     sound("silu spelt out", "decoder", f"{_MLP}.act", forward(lambda m, x: x * x.sigmoid())),
-    sound("bias added after the product", "encoder", "layers.*.out", forward(lambda m, x: x @ m.weight.T + m.bias)),
-    sound("tokens in two chunks", "decoder", _MLP, forward(lambda m, x: torch.cat([Gated.forward(m, part) for part in x.chunk(2, 1)], 1))),
-    sound("weights permuted for interleaved rotary pairs", "decoder", _ATTENTION, permute_for_interleaving),
+    sound(
+        "bias added after the product",
+        "encoder",
+        "layers.*.out",
+        forward(lambda m, x: x @ m.weight.T + m.bias),
+    ),
+    sound(
+        "tokens in two chunks",
+        "decoder",
+        _MLP,
+        forward(lambda m, x: torch.cat([Gated.forward(m, part) for part in x.chunk(2, 1)], 1)),
+    ),
+    sound(
+        "weights permuted for interleaved rotary pairs",
+        "decoder",
+        _ATTENTION,
+        permute_for_interleaving,
+    ),
     sound("a scale moved between projections", "decoder", _MLP, move_a_scale),
     sound("infinity in the mask", "encoder", "", using(masked=lambda m, dtype: -math.inf)),
     sound("SDPA before a mixture of experts", "mixture", _ATTENTION, using(attend=sdpa)),
 ]
-# fmt: on
