@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FunctionType
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd.function import _SingleLevelFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -245,3 +247,44 @@ def is_compiled(function: Any) -> bool:
 def compiles_its_hooks(module: torch.nn.Module) -> bool:
     """As after `module.compile()`."""
     return getattr(module, "_compiled_call_impl", None) is not None
+
+
+_applying = threading.local()
+
+
+def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply() -> Any:
+        return super(_SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
+
+    stand_in = getattr(_applying, "stand_in", None)
+    if stand_in is None or kind.__module__.startswith("torch."):
+        return apply()
+    _applying.stand_in = None  # what a forward applies is its own affair
+    try:
+        return stand_in(kind, apply, args, kwargs)
+    finally:
+        _applying.stand_in = stand_in
+
+
+_appliers: list[object] = []
+_appliers_lock = threading.Lock()
+
+
+@contextmanager
+def functions_applied_by(stand_in: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, `stand_in(kind, apply, args, kwargs)` answers for users' autograd Functions.
+
+    No mode sees `Function.apply`, and users bind it early, so its call of `super()` is caught.
+    """
+    before, _applying.stand_in = getattr(_applying, "stand_in", None), stand_in
+    with _appliers_lock:
+        _appliers.append(stand_in)
+        _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        _applying.stand_in = before
+        with _appliers_lock:
+            _appliers.remove(stand_in)
+            if not _appliers:
+                del _SingleLevelFunction.apply  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +35,9 @@ def embedded(
         strides = torch.empty(tensor.shape, device="meta").stride()
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
     floating = tensor.is_floating_point() or tensor.is_complex()
-    memory = tensor.new_full(
-        [offset + span + _MARGIN], fill if floating else tensor.flatten()[0].item()
-    )
+    packed = tensor.dtype == torch.float4_e2m1fn_x2
+    filler = torch.tensor(fill).to(tensor) if floating and not packed else tensor.flatten()[0]
+    memory = filler.detach().expand(offset + span + _MARGIN).contiguous()
     return memory.as_strided(tensor.shape, tuple(strides), offset).copy_(tensor.detach())
 
 
@@ -82,6 +83,13 @@ LAYOUTS: dict[str, Variant] = {
     "nan past the end": _guarded(embedded),
     "inf past the end": _guarded(lambda tensor: embedded(tensor, fill=math.inf)),  # for a maximum
 }
+
+
+def like(values: Tensor, model: Tensor) -> Tensor:
+    """The values, with their dimensions stored in the order of another tensor's."""
+    order = model.dim_order() if 0 not in model.stride() else range(model.ndim)
+    options: dict[str, Any] = {"dtype": values.dtype, "device": values.device}
+    return torch.empty_permuted(values.shape, list(order), **options).copy_(values.detach())
 
 
 def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
