@@ -138,6 +138,8 @@ class Inspection:
             return Finding("accurate")
         try:
             case = self.case(target, hidden)
+            if _is_leaf_itself(*case):
+                return Finding("accurate")
             finding = finding_of(*case, self.oracle, is_gradient=target.ours.is_gradient)
             if (
                 finding.fails
@@ -258,6 +260,11 @@ class Inspection:
             return (Cause(finding.cause, finding.reason),)
         with self.settings():
             return self.trial(target).comparison[LABEL].causes
+
+
+def _is_leaf_itself(program: Program, run: Run) -> bool:
+    leaf = program.leaves.get(program.outputs[0])
+    return leaf is not None and not program.undefined and same_bits(leaf, run.output)
 
 
 def _is_finite(x: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,11 +92,16 @@ class Cutter:
 
         refs = {boundary: leaf(boundary) for boundary in piece.given}
         for step, known in piece.steps.items():
-            steps.append(rewired(step, {ref: refs[x] for ref, x in known.items()}))
+            step = rewired(step, {ref: refs[x] for ref, x in known.items()})
+            if (rows := _looked_up(step, whole, leaves)) is None:
+                steps.append(step)
+            else:
+                leaves[step.outputs[0]] = rows
         output = refs[piece.same] if piece.same else target.ref
         if self._is_cast_next(target):
             output = cast(output, target.theirs.dtype)
         used = dict.fromkeys([output, *(ref for step in steps for ref in step.operands)])
+        leaves = {ref: x for ref, x in leaves.items() if ref in used}
         inputs = [*leaves, *(ref for ref in dict.fromkeys(whole.inputs) if ref in used)]
         leaves |= {ref: whole.leaves[ref] for ref in used if ref in whole.leaves}
         held = set(map(id, leaves.values()))
@@ -132,6 +137,16 @@ class Cutter:
 _COPY: dict[str, Any] = {"pointwise": True, "moves": True}
 
 
-def rewired(step: Step, operands: dict[Ref, Ref]) -> Step:
+def _looked_up(step: Step, whole: Program, given: Mapping[Ref, Tensor]) -> Tensor | None:
+    """The rows of an embedding, which are exact. The oracle would widen the whole table first."""
+    if step.name != "aten.embedding" or not whole.undefined.keys().isdisjoint(step.operands):
+        return None
+    table, indices = (given.get(ref, whole.leaves.get(ref)) for ref in step.operands)
+    if table is None or indices is None or not ((indices >= 0) & (indices < len(table))).all():
+        return None
+    return table.detach()[indices]
+
+
+def rewired(step: Step, operands: Mapping[Ref, Ref]) -> Step:
     args, kwargs = substitute((step.args, step.kwargs), Ref, lambda ref: operands.get(ref, ref))
     return replace(step, args=args, kwargs=kwargs)
