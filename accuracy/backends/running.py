@@ -180,6 +180,7 @@ class Run:
     own_program: Callable[[], Program] | None = None
     #: Runs it again under the recorder, which sees into a backend that is itself torch code.
     record_again: Callable[[], Program] | None = None
+    inner_tensors: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None
     #: For a finished output or a model file, the places of the outputs that it does not hold.
     omitted: tuple[int, ...] | None = None
 
@@ -230,7 +231,7 @@ class Ready:
         place = prepared.imitates or (place if rerun or place != "cpu" else "")
         numerics = prepared.numerics | self.backend.numerics
         run = Run("ran", output, "", rerun, numerics, place, own, record_again if rerun else None)
-        return replace(run, omitted=omitted)
+        return replace(run, omitted=omitted, inner_tensors=prepared.inner_tensors)
 
     def _completed(self, output: Any) -> tuple[Any, tuple[int, ...] | None]:
         if self.program and is_model_file(name := self.backend.name):
