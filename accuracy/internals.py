@@ -5,29 +5,33 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.autograd.function import _SingleLevelFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
     TreeSpec,
+    keystr,
     register_pytree_node,
     tree_flatten,
+    tree_flatten_with_path,
     tree_leaves,
     tree_map_only,
     tree_unflatten,
 )
 
 __all__ = [
+    "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "StorageWeakRef",
@@ -149,6 +153,16 @@ def register_record(kind: type, constants: list[str]) -> None:
     )
 
 
+def tensors_by_path(tree: Any) -> list[tuple[str, Tensor]]:
+    """Each tensor of a nested structure after its path, such as "['loss']" or "[1].values"."""
+    try:
+        leaves = tree_flatten_with_path(tree)[0]
+    except ValueError:  # a container registered without names for its children
+        tensors = (x for x in tree_leaves(tree) if isinstance(x, Tensor))
+        return [(f"[{place}]", x) for place, x in enumerate(tensors)]
+    return [(keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, Tensor)]
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether ATen defines it by other operators; dispatch modes see those in inference mode."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -159,6 +173,13 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def unfused_flex_attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """What eager runs for the operator `flex_attention`, which is plain torch."""
+    from torch._higher_order_ops.flex_attention import sdpa_dense
+
+    return sdpa_dense(*args)
 
 
 def unwrap(tensor: Tensor) -> Tensor | None:
@@ -207,8 +228,17 @@ def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def module_slots(module: torch.nn.Module) -> list[Any]:
-    """Its buffers, parameters and children by name. TorchScript's are not dictionaries."""
-    return [module._buffers, module._parameters, module._modules]
+    """Its buffers, parameters, children and forward hooks. TorchScript's are not dictionaries."""
+    hooks = [x for name, x in vars(module).items() if name.startswith("_forward_")]
+    return [module._buffers, module._parameters, module._modules, *hooks]
+
+
+def keywords_of_hooked_call() -> dict[str, Any]:
+    """Those of the module call whose hook is running. A global pre-hook is not given them."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals is not vars(torch.nn.modules.module):
+        frame = frame.f_back
+    return frame.f_locals.get("kwargs", {}) if frame else {}
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
