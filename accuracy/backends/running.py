@@ -340,11 +340,11 @@ def _backend(label: Any, given: Any) -> Backend:
         raise AccuracyError(f"the backend label {label!r} is not a string; use one")
     if isinstance(given, Backend):
         return replace(given, label=label)
-    if isinstance(given, str | os.PathLike) and is_capture(given):
-        return Backend(label, given=Capture(os.fspath(given)))
     if is_model_file(given):
         path = os.fspath(given)
         return Backend(label, path, torch.device("cpu"), recipe=recipe_of(path))
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and is_capture(given)):
+        return Backend(label, given=Capture(os.fspath(given)))
     if not isinstance(given, str):
         numeric = Tensor | np.ndarray | np.generic | int | float | complex
         if not callable(given) and not any(

@@ -85,13 +85,15 @@ def _checksum(data: Tensor) -> int:
     return zlib.crc32(data.numpy().data)
 
 
-def is_capture(path: str | os.PathLike[str]) -> bool:
-    """Whether a file says that it is one, or is named like one and cannot be read."""
+def is_capture(name: str) -> bool:
+    """Whether a backend's name is that of a capture, or of a file that says that it is one."""
+    if name.endswith(".safetensors") or not os.path.isfile(name):
+        return name.endswith(".safetensors")
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(name, "pt") as file:
             return (file.metadata() or {}).get("format") == _FORMAT
-    except (OSError, SafetensorError, ValueError):
-        return os.fspath(path).endswith(".safetensors")
+    except (OSError, SafetensorError):
+        return False
 
 
 def read_capture(path: str | os.PathLike[str]) -> list[Transcript[Tensor]]:

@@ -208,6 +208,21 @@ def test_executorchs_narrow_accumulator_is_found_among_sound_steps():
     assert result.advice.layers == ("1",)
 
 
+def test_the_layer_that_int8_harms_most_is_found_behind_arithmetic_on_indices():
+    pytest.importorskip("executorch")
+
+    class Reversed(nn.Module):
+        def forward(self, x):
+            return x[torch.arange(len(x)) * -1 + 7]
+
+    torch.manual_seed(0)
+    layers = Reversed(), nn.Linear(16, 32), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4)
+    model = nn.Sequential(*layers)
+    model[2].weight.data[3] *= 100  # one channel takes the whole range of the result's grid
+    result = accuracy.explain(model, normal(8, 16), backend="xnnpack-int8")
+    assert (result.culprit.module, result.culprit.share > 0.9) == ("2", True), result
+
+
 def test_onnx_runtimes_infinity_is_found():
     pytest.importorskip("onnxruntime")
 

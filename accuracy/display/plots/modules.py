@@ -162,7 +162,9 @@ def _draw_spans(ax: Axes, rows: Sequence[_Span], named: bool) -> None:
     for limit in (half.smallest_normal, half.largest):
         ax.axhline(limit, color=FAINT, lw=0.9, ls="--")
     width = min(4.0, 350 / len(rows))
-    ax.vlines(x, np.where(low < end, bottom, scale.place(low)), scale.place(high), color=BLUE, lw=width)
+    ax.vlines(
+        x, np.where(low < end, bottom, scale.place(low)), scale.place(high), color=BLUE, lw=width
+    )
     ax.plot(x, scale.place(high), "_", color=BLUE, ms=1.6 * width)
     risky = (high >= ceiling / 8) | ((high > 0) & (high < floor))
     ax.plot(x[risky], scale.place(high[risky]), "^", color=RED, ms=6)
