@@ -197,3 +197,8 @@ def test_the_float64_oracle_is_an_unchecked_rerun_of_eager():
         assert (precise.status, precise.dtype) == ("unchecked", torch.float32)
         assert torch.equal(precise.value, expected)
     assert layer.weight.dtype == torch.float32
+
+
+def test_a_captured_matrix_of_one_element_broadcasts():
+    three, x = torch.full((1, 1), 3.0), torch.arange(4.0).view(2, 2)
+    assert accuracy.precise(lambda x: x * three, x).value.tolist() == [[0, 3], [6, 9]]

@@ -56,8 +56,10 @@ def evaluate(
     program.check_unchanged()
     targets = program.outputs if targets is None else targets
     known = dict(given or {})
-    leaves = program.leaves | dict(zip(program.inputs, inputs, strict=True) if inputs else ())
-    free_shape = inputs is not None and program.is_elementwise
+    free_shape, leaves = inputs is not None and program.is_elementwise, program.leaves
+    if free_shape:  # a constant's dimensions, all of size 1, would stay in the results
+        leaves = {ref: x if ref in program.inputs else x.reshape(()) for ref, x in leaves.items()}
+    leaves = leaves | dict(zip(program.inputs, inputs, strict=True) if inputs else ())
 
     def fetch(ref: Ref) -> Outcome:
         if ref not in known:
