@@ -88,10 +88,11 @@ def ignores_other_rows(kernel: Any, inputs: Any, kwargs: Any, others: Any, writt
 
 SHARED: tuple[Any, ...] = (Misconduct, bits)
 ANEW = "new values in the same tensors"
+WATCHED = "inputs watched"
 UNWRITTEN, ALONE = "new memory full of NaNs", "a row alone and in its batch"
 TESTS: dict[str, Callable[..., Any]] = {
     ANEW: reads_its_inputs_anew,
-    "inputs watched": leaves_its_inputs,
+    WATCHED: leaves_its_inputs,
     "a second call": keeps_its_result,
     UNWRITTEN: writes_all_its_result,
     "the same call again": repeats_its_bits,

@@ -203,6 +203,8 @@ class Search:
             small = given
         self._of_conduct(replace(small, kind=LIKE_GIVEN, gradients=False))
         usual, attempt = self._usual(replace(small, varies_state=self._can_vary_state(small)))
+        if not self.bench.backend.name:  # on the example, a write may have changed no value
+            self._try("conduct", replace(usual, conduct=conduct.WATCHED, gradients=False))
         most = max(
             _WORKING[self.device] * _GROWTH,
             max(map(math.prod, self.space.shapes(small.sizes)), default=0),
