@@ -174,6 +174,10 @@ class _Worker:
             raise
         finally:
             over.set()
+        if status == "spoilt":
+            log = self._read_log()
+            self.stop()
+            raise RemoteFailure(f"the worker process lost its GPU: {answer}", log)
         if status == "skipped":
             raise Skipped(answer)
         if status == "not implemented":  # whether that is a refusal is the caller's to say
@@ -207,6 +211,17 @@ def _send(stream: IO[bytes], message: tuple[Any, ...]) -> None:
     stream.flush()
 
 
+def _has_lost_its_gpu() -> bool:
+    """After a kernel's stray access, every later call on the GPU fails in this process."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def serve() -> None:
     """The worker's loop, which ends when the caller closes the pipe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller decides what Ctrl-C stops
@@ -237,6 +252,6 @@ def serve() -> None:
         except NotImplementedError as error:
             reply = ("not implemented", str(error))
         except Exception as error:
-            reply = ("error", describe(error))
+            reply = ("spoilt" if _has_lost_its_gpu() else "error", describe(error))
         faulthandler.cancel_dump_traceback_later()
         _send(replies, reply)

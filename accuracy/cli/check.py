@@ -322,7 +322,6 @@ def _plain_failure(failure: CheckFailure) -> dict[str, Any]:
 def _of_folders(
     roots: tuple[Path, Path], terms: Terms, out: Path | None, spread: Mapping[str, Any], json: bool
 ) -> None:
-    from accuracy.display.reports.pages import render_solutions, solutions_start
     from accuracy.studies.export import records, require_same_export, write_text
     from accuracy.studies.solutions.folders import check_folders
     from accuracy.studies.solutions.pairs import pairs_in
@@ -331,11 +330,13 @@ def _of_folders(
 
     pairs, notes = pairs_in(*roots)
     report = None
-    if out and out.suffix == ".parquet":
-        report = out.with_suffix(".html")
-    elif out:
-        report, out = out / _REPORT, out / SURVEY_FILE
-    require_same_export(report, solutions_start())
+    if out:
+        from accuracy.display.reports.pages import render_solutions, solutions_start
+
+        is_file = out.suffix == ".parquet"
+        report = out.with_suffix(".html") if is_file else out / _REPORT
+        out = out if is_file else out / SURVEY_FILE
+        require_same_export(report, solutions_start())
     result = check_folders(pairs, roots, terms, out, **spread)
     rows = list(records(result.to_frame()))
     if report:

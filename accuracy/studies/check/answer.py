@@ -37,6 +37,7 @@ def answer(search: Search, found: Found) -> CheckFailure:
     if found.attempt.is_fatal:
         failure, can_load = failure_of(search, found), _source_of(search)
         script = _script(search, found, failure.measurement) if can_load else ""
+        script += "torch.cuda.synchronize()\n" * (bool(script) and search.device == "cuda")
         return replace(failure, parameters=state, script=script)
     with search.bench.holding(state):
         small = _smallest(search, found)
