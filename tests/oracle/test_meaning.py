@@ -199,6 +199,7 @@ def test_the_float64_oracle_is_an_unchecked_rerun_of_eager():
     assert layer.weight.dtype == torch.float32
 
 
-def test_a_captured_matrix_of_one_element_broadcasts():
-    three, x = torch.full((1, 1), 3.0), torch.arange(4.0).view(2, 2)
-    assert accuracy.precise(lambda x: x * three, x).value.tolist() == [[0, 3], [6, 9]]
+def test_a_captured_number_may_have_dimensions():
+    factor, x = torch.tensor([[3.0]]), torch.tensor([[0.5]])
+    assert accuracy.precise(lambda x: x * factor, x).value.tolist() == [[1.5]]
+    assert accuracy.precise(lambda x: x * factor, x.expand(2, 2)).value.tolist() == [[1.5] * 2] * 2

@@ -56,19 +56,18 @@ def evaluate(
     program.check_unchanged()
     targets = program.outputs if targets is None else targets
     known = dict(given or {})
-    free_shape, leaves = inputs is not None and program.is_elementwise, program.leaves
-    if free_shape:  # a constant's dimensions, all of size 1, would stay in the results
-        leaves = {ref: x if ref in program.inputs else x.reshape(()) for ref, x in leaves.items()}
-    leaves = leaves | dict(zip(program.inputs, inputs, strict=True) if inputs else ())
+    leaves = program.leaves | dict(zip(program.inputs, inputs, strict=True) if inputs else ())
+    free_shape = inputs is not None and program.is_elementwise
 
     def fetch(ref: Ref) -> Outcome:
         if ref not in known:
             if ref in program.undefined:
                 known[ref] = _void(math, ref, program.undefined[ref], free_shape)
-            elif ref.is_discrete:
-                known[ref] = Outcome(Discrete(leaves[ref].to(math.arithmetic.device)))
-            else:
-                known[ref] = Outcome(math.lift(leaves[ref]))
+                return known[ref]
+            is_constant = free_shape and ref not in program.inputs
+            leaf = leaves[ref].reshape(()) if is_constant else leaves[ref]
+            device = math.arithmetic.device
+            known[ref] = Outcome(Discrete(leaf.to(device)) if ref.is_discrete else math.lift(leaf))
         return known[ref]
 
     steps = needed_steps(program.steps, targets, known)
