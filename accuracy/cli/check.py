@@ -71,6 +71,9 @@ def command(
         Texts,
         typer.Option("--set", metavar="NAME=VALUE", help="Change a constant of a problem's file."),
     ] = None,
+    is_eval: Annotated[
+        bool, typer.Option("--eval", help="Put both models in eval mode, as dropout needs.")
+    ] = False,
     device: Annotated[
         str | None, typer.Option(help="Default: cpu; for solutions, cuda if there is one.")
     ] = None,
@@ -132,7 +135,7 @@ def command(
     else:
         _refuse("folders of solutions", out=out, **spread)
     if paths is None:
-        _refuse("KernelBench's files", set=values, timeout=timeout)
+        _refuse("KernelBench's files", set=values, eval=is_eval or None, timeout=timeout)
         if not backends:
             raise AccuracyError("there is nothing to check; give a kernel, as in -b mine=k.py:name")
         chosen = chosen_backends(subject, backends)
@@ -153,7 +156,7 @@ def command(
     from accuracy.studies.solutions.one import Terms, check_solution
 
     place = _device(device, prefers_gpu=True, is_here=scheduler is None)
-    building = Building(seed, place, parse_dtype(dtype) if dtype else None, grad)
+    building = Building(seed, place, parse_dtype(dtype) if dtype else None, grad, is_eval)
     terms = Terms(building, assignments(values, "batch_size=16"), timeout, options)
     _require_constants(paths[0], terms.values)
     check_options(oracle, casts)  # here, so that a slip is one error and not one in each row

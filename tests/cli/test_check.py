@@ -162,7 +162,10 @@ def test_solutions_find_their_problems_by_name():
 
 def test_constants_are_replaced_before_others_are_derived():
     file = write("windows.py", PROBLEM.replace("\n", "\r\n").encode("utf-8-sig"))
-    with loaded_problem(file, Building(dtype=torch.bfloat16), {"width": 5}) as problem:
+    with loaded_problem(
+        file, Building(dtype=torch.bfloat16, is_eval=True), {"width": 5}
+    ) as problem:
+        assert not problem.model.training
         assert problem.inputs[0].shape == (4, 5)
         assert problem.model(*problem.inputs).dtype == torch.bfloat16
 

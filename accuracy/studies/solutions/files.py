@@ -96,6 +96,8 @@ class Building:
     #: What floats are converted to. None leaves them as they are.
     dtype: torch.dtype | None = None
     grad: bool = False
+    #: KernelBench leaves the models in training mode, where dropout has no true value.
+    is_eval: bool = False
 
     def reseed(self) -> None:
         torch.manual_seed(self.seed)
@@ -115,6 +117,8 @@ class Building:
         if not isinstance(model, nn.Module):
             raise TypeError(f"it is a {type(model).__name__}, where an nn.Module is needed")
         model.to(self.device, self.dtype)
+        if self.is_eval:
+            model.eval()
         return model if self.grad else model.requires_grad_(False)
 
 
@@ -225,6 +229,7 @@ class Solution:
                 f"    seed({how.seed})",
                 "with torch.no_grad():",
                 f"    kernel = ModelNew(*{value(self.arguments)}).to({how.device!r}, {how.dtype})",
+                *["kernel.eval()"] * how.is_eval,
                 *["kernel.requires_grad_(False)"] * (not how.grad),
             ]
         )

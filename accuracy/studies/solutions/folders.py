@@ -55,6 +55,7 @@ def check_folders(
         "seed": building.seed,
         "dtypes": sorted({place.dtype for place in places}),
         "grad": building.grad,
+        "eval": building.is_eval,
         "values": repr(dict(terms.values)),
         **{name: str(value) for name, value in terms.options.items()},
     }
