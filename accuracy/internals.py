@@ -194,6 +194,26 @@ def is_sole_owner(tensor: Tensor) -> bool:
     return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def around_comparisons(note: Callable[[Any, Callable[[], None]], None]) -> None:
+    """Have `note(pair, compare)` run each comparison of values in `assert_close` and `assertEqual`.
+
+    A pair has `actual`, `expected`, `rtol` and `atol`. This lasts as long as the process.
+    """
+    from torch.testing._comparison import NumberPair, TensorLikePair
+
+    for kind, name in ((TensorLikePair, "_compare_values"), (NumberPair, "compare")):
+
+        def method(pair: Any, *args: Any, usual: Any = getattr(kind, name)) -> None:
+            note(pair, functools.partial(usual, pair, *args))
+
+        setattr(kind, name, method)
+
+
 def version(tensor: Tensor) -> int:
     """A count of the writes to a tensor, where torch keeps one."""
     return 0 if tensor.is_inference() else tensor._version

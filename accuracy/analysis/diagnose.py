@@ -11,6 +11,7 @@ from accuracy.causes import explain_case
 from accuracy.causes.case import Case
 from accuracy.causes.elements import Elements, flat_real, same
 from accuracy.floats import format_of
+from accuracy.metrics import summarize
 from accuracy.metrics.pairs import Pairs, is_integer, outputs, pair
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Cause
@@ -40,6 +41,19 @@ def diagnose(actual: Any, expected: Any) -> tuple[Cause, ...]:
             evidence = where + cause.evidence.replace("precise result", "expected result")
             found.setdefault(cause.name, Cause(cause.name, evidence))
     return tuple(found.values())
+
+
+def differences(actual: Any, expected: Any) -> list[str]:
+    """How far apart two results are and what that shows, as lines that take neither side."""
+    summary, causes = summarize(actual, expected), diagnose(actual, expected)
+    if not summary.max_ulp:
+        return ["the values agree, counting NaN as equal to NaN"]
+    return [
+        f"against the expected values: up to {summary.max_ulp:.3g} ULP (at {summary.worst_index}), "
+        f"{summary.mean_ulp:.3g} on average, SNR {summary.snr_db:.1f} dB",
+        *([f"cause: {cause}" for cause in causes] or ["the two tensors alone show no cause"]),
+        "either side may be the wrong one; accuracy.assert_accurate measures both",
+    ]
 
 
 def _elements(pairs: Pairs) -> Elements:

@@ -165,6 +165,13 @@ def tolerance(
     return Tolerance(atol, rtol, floor, tuple(attempts), hidden, tuple(notes))
 
 
+def limits_covering(trial: Trial, label: str) -> tuple[float, float] | None:
+    """The `atol` and `rtol` of one backend's budget, wide enough for all the trial's results."""
+    outputs = list(gather(trial, trial.budget(label), list(trial.outputs)))
+    results = [[x.results[name] for x in outputs] for name in trial.outputs]
+    return _fitted(outputs, results) if outputs else None
+
+
 def _snr_floor(x: Output) -> float:
     """Two sound kernels, with room for chance where a few elements carry the noise."""
     deviations = x.bounded_deviations()

@@ -56,7 +56,7 @@ def unreproduced(program: Program, arguments: Any, quick: bool) -> tuple[list[in
             for place, ref in enumerate(program.outputs)
             if ref not in program.undefined and not same_values(replayed[place], expected[place])
         ]
-        far = [place for place in wrong if not _is_near(replayed[place], expected[place])]
+        far = [place for place in wrong if not is_near(replayed[place], expected[place])]
         del replayed
         # Atomic additions give other bits on each run, and LAPACK at each address.
         if wrong and _writes_unseen(program, arguments):
@@ -165,7 +165,7 @@ def _is_words(x: Tensor) -> bool:
     return whole and x.is_contiguous() and not x.is_neg()
 
 
-def _is_near(a: Tensor, b: Tensor) -> bool:
+def is_near(a: Tensor, b: Tensor) -> bool:
     if a.shape != b.shape or not (a.is_floating_point() or a.is_complex()):
         return False
     sizes = [

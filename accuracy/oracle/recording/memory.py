@@ -54,6 +54,9 @@ class Memory:
     def contents(self, tensor: Tensor, external: bool = True) -> Contents:
         return self._storages.setdefault(storage_key(tensor), Contents(external))
 
+    def forget(self, tensor: Tensor) -> None:
+        self._storages.pop(storage_key(tensor), None)
+
     def was_written(self, tensor: Tensor) -> bool:
         view = View.of(tensor)
         written = self.contents(tensor).written if self.knows(tensor) else ()

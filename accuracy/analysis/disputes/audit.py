@@ -1,0 +1,50 @@
+"""What a passing comparison proves, and what it hides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from accuracy.analysis.disputes.ruling import NAMES, Closeness, hear_both
+from accuracy.analysis.disputes.sides import sides_of
+from accuracy.errors import AccuracyError
+from accuracy.oracle.recording.script import Operand, Script
+
+
+def weaknesses(
+    script: Script,
+    operands: tuple[Operand, Operand],
+    closeness: Closeness,
+    is_own: Callable[[str], bool],
+) -> tuple[bool, list[str]]:
+    """Whether the operands could be judged, and what is amiss."""
+    expected = operands[1].value
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return True, []
+    found = _lax(
+        expected.to(torch.complex128 if expected.is_complex() else torch.float64), closeness
+    )
+    try:
+        dispute = hear_both(sides_of(script, operands, is_own), closeness)
+    except AccuracyError:
+        return False, found
+    if isinstance(dispute, str):
+        return False, found
+    for place, name in enumerate(NAMES):
+        if dispute.fails(place) and dispute.can_blame(place):
+            m = dispute.measurement(place)
+            cause = f" ({m.causes[0].name})" if m.causes else ""
+            found.append(f"{name} is {m.verdict}{cause}: {m.reason}")
+    return dispute.measurement(1 - dispute.author).verdict != "undecided", found
+
+
+def _lax(expected: torch.Tensor, closeness: Closeness) -> list[str]:
+    """A test that expects zeros is right to pass them."""
+    finite = expected[expected.isfinite()]
+    if not finite.any():
+        return []
+    wrong = {"zeros": finite * 0, "a result a tenth too large": finite * 1.1}
+    passing = [name for name, x in wrong.items() if not closeness.fails(x, finite).any()]
+    limits = f"atol={closeness.atol:g}, rtol={closeness.rtol:g}"
+    return [f"its tolerance ({limits}) would also pass {' or '.join(passing)}"] * bool(passing)

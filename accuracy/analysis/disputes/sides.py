@@ -1,0 +1,277 @@
+"""The program behind each of two operands, from the tensors that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from accuracy import internals
+from accuracy.errors import AccuracyError
+from accuracy.floats import dtype_name, format_of
+from accuracy.floats.numerics import STANDARD, Numerics
+from accuracy.oracle.program import Program, Ref, Slot, Step, needed_steps, substitute
+from accuracy.oracle.recording.casts import with_casts
+from accuracy.oracle.recording.checking import is_near, same_values
+from accuracy.oracle.recording.script import Operand, Script
+
+aten = torch.ops.aten
+
+_AFFINE = {"aten.mul", "aten.div", "aten.add", "aten.sub", "aten.rsub", "aten.neg"}
+#: A kernel's wrapper may go on for so many steps, as when it adds up partial sums.
+_WRAPPER = 3
+#: The steps, and by device the elements of all their results, that are judged in good time.
+_MOST_STEPS, _MOST_ELEMENTS = 20_000, {"cpu": 2**27, "cuda": 2**35}
+
+
+class TooLarge(AccuracyError):
+    """Judging would take too long."""
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One operand. A "program" computes it from what is shared, and a "kernel" does so out of
+    sight. Of "data" it is not known that it was computed from the same tensors at all."""
+
+    kind: Literal["program", "kernel", "data"]
+    #: In the dtype that it had before the test widened it.
+    value: Tensor
+    device: str
+    program: Program | None = None
+    #: Why it has no program.
+    reason: str = ""
+    #: What the test itself allows it, by PyTorch's switches, autocast or casting its inputs.
+    numerics: Numerics = STANDARD
+    #: The shared inputs that it was given in a narrower dtype.
+    narrowed: dict[Ref, torch.dtype] = field(default_factory=dict)
+
+
+def sides_of(
+    script: Script, operands: tuple[Operand, Operand], is_own: Callable[[str], bool]
+) -> tuple[Side, Side]:
+    """`is_own` tells whether a source line is the test's, as opposed to the code under test."""
+    graph = _Graph(script, [x.ref for x in operands], is_own)
+    first, second = (graph.side(place, x.value) for place, x in enumerate(operands))
+    return first, second
+
+
+def is_cast(step: Step) -> bool:
+    return step.name == "aten._to_copy"
+
+
+def narrows(source: torch.dtype, target: torch.dtype) -> bool:
+    floats = source.is_floating_point and target.is_floating_point
+    return floats and not format_of(target).holds(format_of(source))
+
+
+def is_exact(step: Step) -> bool:
+    """Whether it only moves or widens."""
+    if not is_cast(step):
+        return step.moves
+    (source,), (target,) = step.operands, step.outputs
+    alike = source.dtype.is_floating_point and target.dtype.is_floating_point
+    return source.dtype == target.dtype or (alike and not narrows(source.dtype, target.dtype))
+
+
+def cast_step(ref: Ref, dtype: torch.dtype) -> Step:
+    options, result = {"dtype": dtype}, replace(ref, dtype=dtype)
+    return Step(aten._to_copy.default, (ref,), options, (result,), pointwise=True, moves=True)
+
+
+def rewired(step: Step, change: Callable[[Ref], Ref]) -> Step:
+    args, kwargs = substitute((step.args, step.kwargs), Ref, change)
+    return replace(step, args=args, kwargs=kwargs)
+
+
+def program_of(
+    steps: list[Step], outputs: list[Ref], leaves: dict[Ref, Tensor], why: Any
+) -> Program:
+    """Its inputs are the leaves that are no lone numbers. `why` has the undefined ones."""
+    used = dict.fromkeys([*(ref for step in steps for ref in step.operands), *outputs])
+    own = {ref: leaves[ref] for ref in used if ref in leaves}
+    undefined = {ref: why[ref] for ref in own if ref in why}
+    known = [ref for ref in own if ref not in undefined]
+    inputs = [ref for ref in known if ref.shape] or known
+    blanks = [torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape) for x in outputs]
+    result = blanks[0] if len(blanks) == 1 else tuple(blanks)
+
+    def function(*tensors: Tensor) -> Any:
+        return program.restructure(program.replay(tensors))
+
+    call = internals.tree_flatten(((Slot(False),) * len(inputs), {}))
+    structure = internals.tree_flatten(result)
+    program = Program(steps, inputs, outputs, own, undefined, result, structure, function, call)
+    return program
+
+
+class _Graph:
+    def __init__(self, script: Script, refs: list[Ref], is_own: Callable[[str], bool]) -> None:
+        self.script, self.is_own = script, is_own
+        self._same: dict[Ref, Ref] = {}
+        self.makers = {ref: step for step in script.steps for ref in step.outputs}
+        self._merge(self._behind(refs))
+        self.refs = [self._same.get(ref, ref) for ref in refs]
+        # An operand that was made an array early was not handed to the other's kernel.
+        cores = {self._core(ref) for ref in self.refs}
+        skipped = {ref for ref in cores if ref in self.makers or ref in script.opaque}
+        self.reach = [self._behind([ref], skipped) for ref in self.refs]
+        shared = self.reach[0].keys() & self.reach[1].keys()
+        self.shared = {ref for ref in shared if not self._is_passed_on(ref)}
+
+    def _sources(self, ref: Ref) -> Iterator[Ref]:
+        return (self._same.get(x, x) for x in self.script.opaque.get(ref, ()))
+
+    def _behind(self, refs: Iterable[Ref], skipped: Collection[Ref] = ()) -> dict[Ref, None]:
+        """All that they depend on, through foreign code too."""
+        found: dict[Ref, None] = {}
+        wanted = list(refs)
+        while wanted:
+            if (ref := wanted.pop()) not in found:
+                found[ref] = None
+                wanted += self.makers[ref].operands if ref in self.makers else ()
+                wanted += (
+                    x for x in self._sources(ref) if not skipped or self._core(x) not in skipped
+                )
+        return found
+
+    def _merge(self, needed: Collection[Ref]) -> None:
+        """Equal inputs are one, as after the same seed, and so are their equal views and casts."""
+        script, same = self.script, self._same
+        alike: dict[Any, list[Ref]] = {}
+        for ref, value in script.leaves.items():
+            if ref in needed and ref not in script.undefined:
+                key = (
+                    ref.shape,
+                    ref.dtype,
+                    ref.device,
+                    repr(value[(0,) * value.ndim] if value.numel() else 0),
+                )
+                others = alike.setdefault(key, [])
+                if twin := next((x for x in others if same_values(script.leaves[x], value)), None):
+                    same[ref] = twin
+                else:
+                    others.append(ref)
+        self.steps: list[Step] = []
+        self.autocast: set[Step] = set()
+        seen: dict[Any, Step] = {}
+        for old in script.steps:
+            if not any(ref in needed for ref in old.outputs):
+                continue
+            step = rewired(old, lambda ref: same.get(ref, ref))
+            if step.moves or is_cast(step):
+                key = step.op, step.slots, repr(substitute((step.args, step.kwargs), Ref, id))
+                if (first := seen.setdefault(key, step)) is not step:
+                    same.update(zip(step.outputs, first.outputs, strict=True))
+                    continue
+            self.steps.append(step)
+            self.autocast.update([step] * (old in script.autocast))
+        self.makers = {ref: step for step in self.steps for ref in step.outputs}
+
+    def _is_passed_on(self, ref: Ref) -> bool:
+        """Such a value is no input, lest half-precision data pass for wider data. Nor are the
+        constants that a step makes."""
+        step = self.makers.get(ref)
+        return step is not None and (is_exact(step) or not step.operands)
+
+    def _tail(self, ref: Ref) -> Iterator[Step]:
+        """The last steps, for as long as they only move or widen one tensor."""
+        while (step := self.makers.get(ref)) and is_exact(step) and step.operands:
+            floats = [x for x in step.operands if not x.is_discrete] or step.operands
+            if len(floats) > 1:
+                return
+            yield step
+            ref = floats[0]
+
+    def _core(self, ref: Ref) -> Ref:
+        for step in self._tail(ref):
+            ref = next((x for x in step.operands if not x.is_discrete), step.operands[0])
+        return ref
+
+    def _prepared(self, ref: Ref, theirs: Collection[Ref]) -> bool:
+        """Whether it is a scaled random tensor cast to its dtype, as a test makes its inputs."""
+        step = self.makers.get(ref)
+        if not (step and is_cast(step)):
+            return False
+        while step and len(step.operands) == 1 and (step.moves or step.name in _AFFINE):
+            step = self.makers.get(ref := step.operands[0])
+        return ref in self.script.random and ref not in theirs
+
+    def side(self, place: int, value: Tensor) -> Side:
+        script, ref, theirs = self.script, self.refs[place], self.reach[1 - place]
+        mine = self.reach[place]
+        given = self.shared | {x for x in mine if x is not ref and self._prepared(x, theirs)}
+        steps = needed_steps(self.steps, [ref], given)
+        read = dict.fromkeys([ref, *(x for step in steps for x in step.operands)])
+        own = [s for s in self.steps if s.outputs[0] in mine and s.outputs[0] not in theirs]
+        device = next((x.device.type for x in mine if x.device.type != "cpu"), "cpu")
+        narrowed = {
+            self._core(step.operands[0]): step.dtype
+            for step in own
+            if is_cast(step) and narrows(step.operands[0].dtype, step.outputs[0].dtype)
+            if self._core(step.operands[0]) in self.shared
+            if step in self.autocast or self.is_own(step.source)
+        }
+        declared = [x.numerics for step in own for x in step.declarations if x.device == device]
+        declared += [Numerics(intermediates=dtype_name(x)) for x in narrowed.values()]
+        native = self._native(place)
+        side = Side(
+            "data",
+            value if native is None else value.to(native),
+            device,
+            numerics=reduce(or_, declared, STANDARD),
+            narrowed=narrowed,
+        )
+        rounding = [step for step in steps if not (step.moves or is_cast(step))]
+        if hidden := next((x for x in read if x in script.opaque and x not in given), None):
+            kind: Any = "kernel" if len(rounding) <= _WRAPPER else "data"
+            return replace(side, kind=kind, reason=script.undefined[hidden])
+        leaves = [x for x in mine if x not in self.makers and x.shape]
+        related = any(x in theirs or x in script.random for x in leaves)
+        if not related and (not rounding or (leaves and self._is_in_view(theirs))):
+            return replace(side, reason="it is not computed from the other's inputs")
+        _check_size(steps, device)
+        known = script.leaves | self._values([x for x in read if x in given and x in self.makers])
+        why = {x: script.undefined[x] for x in read if x in script.undefined and x not in given}
+        program = program_of(with_casts(steps, "auto"), [ref], known, why)
+        (again,) = program.replay()
+        if same_values(again, value) or (is_near(again, value) and not why):
+            return replace(side, kind="program", program=program)
+        if not rounding:
+            return replace(side, kind="kernel", reason="a kernel wrote it out of torch's sight")
+        return replace(side, reason="its recorded steps give another result")
+
+    def _is_in_view(self, refs: Iterable[Ref]) -> bool:
+        return not any(ref in self.script.undefined for ref in refs)
+
+    def _native(self, place: int) -> torch.dtype | None:
+        """The dtype that it was widened from for the comparison. A kernel that widens its own
+        result has promised the wider dtype."""
+        casts = [
+            [s for s in self._tail(ref) if is_cast(s) and s.operands[0].dtype != s.dtype]
+            for ref in self.refs
+        ]
+        alike = {step.operands[0].dtype for step in casts[1 - place]}
+        found = None
+        for step in casts[place]:
+            source = step.operands[0]
+            if not (self.is_own(step.source) or source.dtype in alike) or source.is_discrete:
+                break
+            found = source.dtype
+        return found
+
+    def _values(self, refs: list[Ref]) -> dict[Ref, Tensor]:
+        if not refs:
+            return {}
+        program = program_of(needed_steps(self.steps, refs), refs, self.script.leaves, {})
+        return dict(zip(refs, program.replay(), strict=True))
+
+
+def _check_size(steps: list[Step], device: str) -> None:
+    work = [ref.shape.numel() for step in steps if not step.moves for ref in step.outputs]
+    if len(steps) > _MOST_STEPS or sum(work) > _MOST_ELEMENTS.get(device, _MOST_ELEMENTS["cpu"]):
+        raise TooLarge(f"{len(steps):,} steps with {sum(work):,} results lead to an operand")

@@ -1,0 +1,135 @@
+"""In the process that runs the tests: note the random states, and ask about what has run."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from accuracy.errors import AccuracyError, describe
+from accuracy.pytest_plugin import failures, randomness
+from accuracy.pytest_plugin.messages import Answer, Failed, Request, key_of, names_of
+from accuracy.pytest_plugin.process import SecondProcess
+
+#: The elements of an operand that are judged in good time, on a CPU and on an accelerator.
+_MOST_ON_CPU, _MOST = 2**24, 2**28
+#: The most elements that two tensors alone are searched for a cause.
+_MOST_DIAGNOSED = 2**22
+
+
+class FirstRun:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.process = config, SecondProcess(config)
+        self.audits = config.getoption("accuracy_audit")
+        self._states: dict[str, randomness.States] = {}
+        self._failed: tuple[pytest.Item | None, int] = None, 0
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if not isinstance(collector, pytest.Module):
+            return (yield)
+        before = randomness.states()
+        report = yield
+        self._states[str(collector.path)] = randomness.seeds() | before
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> None:
+        if key := key_of(fixturedef):
+            self._states[key] = randomness.states()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        self._states["call"] = randomness.states()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        report = yield
+        if report.failed and call.excinfo:
+            earlier = self._failed[1] if self._failed[0] is item else 0
+            self._failed = item, earlier + 1
+            self._decide(item, report, call.excinfo.value, earlier)
+        elif self.audits and report.when == "teardown" and getattr(item, "_accuracy_green", False):
+            answer = self._ask(item, None) if self._failed[0] is not item else Answer()
+            report.accuracy = {"audited": answer.audited, "reason": answer.reason}
+        elif self.audits and report.when == "call":
+            item._accuracy_green = report.passed  # type: ignore[attr-defined]
+        return report
+
+    def pytest_unconfigure(self) -> None:
+        self.process.close()
+
+    def _decide(self, item: pytest.Item, report: Any, error: BaseException, earlier: int) -> None:
+        compared = None
+        try:
+            if not failures.may_be_numerical(error):
+                return
+            compared = failures.compared(error)
+            pairs = _pairs(compared)
+            failed = Failed(failures.lines_of(error), failures.message_of(error), earlier, pairs)
+            answer = self._ask(item, failed)
+        except Exception as problem:  # a diagnosis must never take the place of the failure
+            known = isinstance(problem, AccuracyError)
+            answer = Answer("undecided", str(problem) if known else describe(problem))
+        if not answer.words and compared is None:
+            return
+        words = answer.words or "undecided"
+        reason = answer.reason if answer.words else "no values of tensors were compared"
+        lines = [f"{words}: {reason}" if reason else words, *answer.details]
+        if words == "undecided" and compared:
+            lines += _diagnosis(*compared)
+        text = "\n".join(lines)
+        if hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("accuracy", text)
+        else:
+            report.sections.append(("accuracy", text))
+        report.accuracy = {"words": words, "lines": lines}
+
+    def _ask(self, item: pytest.Item, failed: Failed | None) -> Answer:
+        if cancel := getattr(self.config.hook, "pytest_timeout_cancel_timer", None):
+            cancel(item=item)  # pytest-timeout would charge the test for this
+        seeds, path = randomness.seeds(), str(item.path)
+        # A test that is the first to use CUDA draws from the seed that CUDA began with.
+        start = {name: seed for name, seed in seeds.items() if name == "cuda seed"}
+        states = {
+            key: start | saved
+            for key, saved in self._states.items()
+            if key in (path, "call") or key.rpartition(" ")[2] in getattr(item, "fixturenames", ())
+        }
+        return self.process.ask(Request(path, names_of(item), states, failed))
+
+
+def _pairs(compared: tuple[Any, Any] | None) -> list[tuple[Any, Any]]:
+    """As plain tensors. Raises if they are too large, or are no tensors of one shape."""
+    if compared is None:
+        return []
+    from accuracy import internals
+    from accuracy.metrics.pairs import outputs, pair
+
+    found = []
+    for actual, expected in outputs(*compared):
+        try:
+            both = pair(actual, expected)
+        except AccuracyError:
+            continue
+        tensors = both.actual, both.value
+        if (count := both.actual.numel()) > (_MOST_ON_CPU if both.value.is_cpu else _MOST):
+            raise AccuracyError(f"it is too large to judge: the operands have {count:,} elements")
+        if all(map(internals.has_plain_memory, tensors)):
+            found.append(tuple(x.cpu().clone() for x in tensors))
+    return found  # type: ignore[return-value]
+
+
+def _diagnosis(actual: Any, expected: Any) -> list[str]:
+    from accuracy.analysis.diagnose import differences
+    from accuracy.oracle.program import tensors_of
+
+    if sum(x.numel() for x in tensors_of(actual)) > _MOST_DIAGNOSED:
+        return []
+    try:
+        return differences(actual, expected)
+    except Exception as error:
+        return [f"no diagnosis: {describe(error)}"]

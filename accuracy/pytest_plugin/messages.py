@@ -1,0 +1,61 @@
+"""What the two processes tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from accuracy.pytest_plugin.failures import Line
+from accuracy.pytest_plugin.randomness import States
+
+
+@dataclass(frozen=True)
+class Failed:
+    """How a test failed in its first run."""
+
+    lines: list[Line]
+    message: str
+    #: How many of its subtests had failed before.
+    earlier: int
+    #: The pairs of tensors that were compared, if the traceback shows them.
+    pairs: list[tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Run a test again. Judge its failure, or without one its passing comparisons."""
+
+    path: str
+    names: list[str]
+    #: By `key_of` what was about to run.
+    states: dict[str, States]
+    failed: Failed | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A later one replaces an earlier one, which stands if time runs out."""
+
+    #: Empty if no comparison of tensors lay behind the failure.
+    words: str = ""
+    reason: str = ""
+    details: list[str] = field(default_factory=list)
+    #: Of an audit: where each comparison is, whether its operands were judged, and what is amiss.
+    audited: list[tuple[str, bool, list[str]]] = field(default_factory=list)
+
+
+def names_of(item: pytest.Item) -> list[str]:
+    """Within its file. xdist may add to a node's id, but not to these."""
+    nodes = item.listchain()
+    return [x.name for x in nodes if x.path == item.path and not isinstance(x, pytest.File)]
+
+
+def key_of(fixture: Any) -> str | None:
+    """None for the stand-in that hands a test one of its parameters."""
+    function = fixture.func
+    module = getattr(function, "__module__", "")
+    if module == "_pytest.python" and "direct_param" in function.__name__:
+        return None
+    return f"{module} {fixture.argname}"
