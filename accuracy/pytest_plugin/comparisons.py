@@ -15,12 +15,11 @@ from types import CodeType
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.testing._private import utils as numpy_testing
 from torch import Tensor
 
 from accuracy import internals
-from accuracy.analysis.disputes.ruling import Closeness
+from accuracy.analysis.disputes.closeness import Closeness
 from accuracy.oracle.program import Ref, collect
 from accuracy.oracle.recording.checking import same_values
 from accuracy.oracle.recording.script import Operand, Script

@@ -61,9 +61,9 @@ def lines_of(error: BaseException) -> list[Line]:
     return [(x.f_code.co_filename, line) for x, line in frames_of(error) if is_users(x)]
 
 
-def message_of(error: BaseException) -> str:
-    """Its numbers, which show whether two runs failed alike."""
-    return re.sub(r"0x[0-9a-f]+|\b0x?[0-9a-f]*\.\.\.\w+", "", str(error)).partition("\n")[0]
+def figures_of(error: BaseException) -> list[str]:
+    """The first floats in its message, which show whether two runs failed alike."""
+    return re.findall(r"\d+\.\d+(?:e[-+]\d+)?", str(error))[:2]
 
 
 def statement_at(frame: FrameType, line: int) -> ast.stmt | None:

@@ -69,7 +69,7 @@ class FirstRun:
                 return
             compared = failures.compared(error)
             pairs = _pairs(compared)
-            failed = Failed(failures.lines_of(error), failures.message_of(error), earlier, pairs)
+            failed = Failed(failures.lines_of(error), failures.figures_of(error), earlier, pairs)
             answer = self._ask(item, failed)
         except Exception as problem:  # a diagnosis must never take the place of the failure
             known = isinstance(problem, AccuracyError)

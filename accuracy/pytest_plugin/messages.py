@@ -16,7 +16,7 @@ class Failed:
     """How a test failed in its first run."""
 
     lines: list[Line]
-    message: str
+    figures: list[str]
     #: How many of its subtests had failed before.
     earlier: int
     #: The pairs of tensors that were compared, if the traceback shows them.

@@ -112,6 +112,8 @@ class SecondRun:
         if request.path not in self._collected:
             randomness.restore(request.states.get(request.path, {}))
             session.config.option.pyargs = False
+            # So that its assertions are rewritten, whatever it is called.
+            session.config.getini("python_files").append(os.path.basename(request.path))
             self._collected[request.path] = list(session.perform_collect([request.path]))
         for item in self._collected[request.path]:
             if names_of(item) == request.names:
@@ -146,7 +148,7 @@ class SecondRun:
         found, notes = self._disputed(request)
         if found is None:
             return
-        sides = sides_of(script, (found.actual, found.expected), found.is_own)
+        sides = sides_of(script, (found.actual, found.expected), found.is_own, found.closeness)
         ruling = rule(sides, found.closeness)
         if found.closeness is None:
             notes.insert(0, "actual and expected are the two sides of the test's own difference")
@@ -181,7 +183,7 @@ class SecondRun:
             return same, []
         error, found = [*self._errors[failed.earlier :], (None, None)][0]
         if error and failures.lines_of(error) == failed.lines:
-            alike = not failed.pairs and failures.message_of(error) == failed.message
+            alike = not failed.pairs and failures.figures_of(error) == failed.figures
             note = "the second run gave other operands, and these are the ones judged"
             return found, [] if alike else [note]
         for comparison, pair, count in similar:

@@ -151,7 +151,7 @@ def test_neither_reference_rounds_at_every_step():
 
 def test_neither_half_kernel_against_single_inputs():
     x, w = torch.randn(16, 128), torch.randn(32, 128)
-    assert_close(F.linear(x.half(), w.half()).float(), F.linear(x, w))
+    assert_close(F.linear(x.half(), w.half()).float(), F.linear(x, w), atol=1e-3, rtol=1e-3)
 
 
 def test_neither_autocast():
@@ -161,10 +161,15 @@ def test_neither_autocast():
     assert_close(out.float(), model(x))
 
 
-def test_neither_factors_give_the_matrix_back():
+def test_undecided_factors_without_a_true_value():
     a = torch.randn(12, 12)
     q, r = torch.linalg.qr(a)
     assert_close(q @ r, a, atol=1e-9, rtol=1e-9)
+
+
+def test_neither_round_trip():
+    x = torch.randn(8, 64)
+    assert_close(torch.fft.irfft(torch.fft.rfft(x)), x, atol=1e-9, rtol=1e-9)
 
 
 def test_neither_rows_sum_to_one():

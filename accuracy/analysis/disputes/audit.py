@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from accuracy.analysis.disputes.ruling import NAMES, Closeness, hear_both
+from accuracy.analysis.disputes.closeness import Closeness, wide
+from accuracy.analysis.disputes.ruling import NAMES, hear_both
 from accuracy.analysis.disputes.sides import sides_of
 from accuracy.errors import AccuracyError
 from accuracy.oracle.recording.script import Operand, Script
@@ -22,11 +23,9 @@ def weaknesses(
     expected = operands[1].value
     if not (expected.is_floating_point() or expected.is_complex()):
         return True, []
-    found = _lax(
-        expected.to(torch.complex128 if expected.is_complex() else torch.float64), closeness
-    )
+    found = _lax(wide(expected), closeness)
     try:
-        dispute = hear_both(sides_of(script, operands, is_own), closeness)
+        dispute = hear_both(sides_of(script, operands, is_own, closeness), closeness)
     except AccuracyError:
         return False, found
     if isinstance(dispute, str):

@@ -10,7 +10,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from accuracy.analysis.disputes.sides import Side, cast_step, narrows, program_of, rewired
+from accuracy.analysis.disputes.closeness import Closeness, wide
+from accuracy.analysis.disputes.sides import Side, cast_step, is_exact, narrows, program_of, rewired
 from accuracy.analysis.seeking import is_small
 from accuracy.analysis.tolerance import limits_covering
 from accuracy.analysis.trial import Trial
@@ -33,23 +34,8 @@ _SLIGHT = 8
 _FAR_HALF, _FAR_WIDE = 4, 64
 #: The other side shows that one can do better if it is so many times nearer.
 _NEARER = 8
-
-
-@dataclass(frozen=True)
-class Closeness:
-    """What an assertion demands: `|actual − expected| ≤ atol + rtol·|expected|`."""
-
-    rtol: float
-    atol: float
-
-    def fails(self, actual: Tensor, expected: Tensor) -> Tensor:
-        a, e = (_wide(x) for x in (actual.to(expected.device), expected))
-        a, e = (x.to(torch.promote_types(a.dtype, e.dtype)) for x in (a, e))
-        return ~torch.isclose(a, e, self.rtol, self.atol)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.complex128 if x.is_complex() else torch.float64)
+#: The causes that a program can have when no rounding is to blame.
+_OF_MEANING = ("logic", "approximation", "tail", "layout", "special_values")
 
 
 class Dispute:
@@ -77,7 +63,7 @@ class Dispute:
 
     @cached_property
     def truth(self) -> Tensor:
-        return _wide(self.measurement(0).precise.value)
+        return wide(self.measurement(0).precise.value)
 
     @property
     def unknown(self) -> str:
@@ -111,7 +97,7 @@ class Dispute:
         return inaccurate and float(self._spread(place).max()) <= _SLIGHT
 
     def _is_material(self, place: int) -> bool:
-        actual, expected = (_wide(x.value).to(self.truth.device) for x in self.sides)
+        actual, expected = (wide(x.value).to(self.truth.device) for x in self.sides)
         gaps = (actual - expected).abs().nan_to_num(math.inf, math.inf).where(actual != expected, 0)
         if self.closeness:
             failing = self.closeness.fails(actual, expected)
@@ -131,6 +117,10 @@ class Dispute:
             tiny = format_of(self.sides[place].value.dtype).smallest_normal
             lost = self._errors[place] > 4 * far * epsilon * self.truth.abs().clamp(min=tiny)
             yield 8 * float(lost.double().mean())
+
+    def is_far(self, place: int) -> bool:
+        special = self.measurement(place).verdict == "wrong"
+        return special or bool(self.differ_in_meaning) or max(self._distances(place)) > 1
 
     def is_unstable(self, other_fails: bool) -> bool:
         """The author's budget allows what its formula loses, however much that is."""
@@ -176,7 +166,7 @@ class Dispute:
         (own,) = settle(program)
         if own.status == "unknown":
             return None
-        value, errors = _wide(own.value).to(self.truth.device), self._errors[place]
+        value, errors = wide(own.value).to(self.truth.device), self._errors[place]
         apart = (value - self.truth).abs().nan_to_num(0, 0)
         return bool(apart.sum() > errors.nan_to_num(0, 0).sum() / 2)
 
@@ -239,15 +229,17 @@ class Ruling:
             m, guilty = dispute.measurement(place), dispute.at_fault[place]
             if guilty and m.ok:
                 yield f"{NAMES[place]}'s own formula loses that much, though it need not be lost"
+            differs = guilty and place == other and dispute.differ_in_meaning
+            if differs:
+                yield (
+                    f"{NAMES[other]}'s program computes something else; if that is what you mean, "
+                    f"correct {NAMES[author]}'s"
+                )
             if guilty or (self.words == NEITHER and place == author):
-                yield from (f"cause in {NAMES[place]}: {cause}" for cause in m.causes)
-            if guilty and m.needs:
+                causes = (x for x in m.causes if not differs or x.name in _OF_MEANING)
+                yield from (f"cause in {NAMES[place]}: {cause}" for cause in causes)
+            if guilty and not differs and m.needs:
                 yield f"{NAMES[place]}: {m.remedy}"
-        if dispute.at_fault[other] and dispute.differ_in_meaning:
-            yield (
-                f"the two programs differ in their mathematics; if {NAMES[other]}'s is the one that "
-                f"you mean, correct {NAMES[author]}'s"
-            )
         if self.words == NEITHER and (found := dispute.tolerance()):
             yield f"a tolerance that holds: atol={found.atol:g}, rtol={found.rtol:g}"
 
@@ -286,6 +278,10 @@ def rule(sides: tuple[Side, Side], closeness: Closeness | None) -> Ruling:
     if dispute.at_fault[1] and not dispute.can_blame(1):
         reason = "expected is not what actual's program computes, and nothing shows which is meant"
         return Ruling(UNDECIDED, reason, dispute)
+    copied = _only_copies(dispute.sides[dispute.author]) and not _only_copies(sides[other])
+    if copied and dispute.at_fault[other] and not dispute.is_far(other):
+        reason = "the errors are of the size of rounding, and a copy of an input has no budget"
+        return Ruling(UNDECIDED, reason, dispute)
     guilty = [name for name, found in zip(NAMES, dispute.at_fault, strict=True) if found]
     if not guilty and (m := dispute.measurement(dispute.author)).verdict == "undecided":
         return Ruling(UNDECIDED, m.reason, dispute)
@@ -294,4 +290,4 @@ def rule(sides: tuple[Side, Side], closeness: Closeness | None) -> Ruling:
 
 
 def _only_copies(side: Side) -> bool:
-    return side.program is not None and all(step.moves for step in side.program.steps)
+    return side.program is not None and all(map(is_exact, side.program.steps))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from accuracy import internals
+from accuracy.analysis.disputes.closeness import Closeness
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name, format_of
 from accuracy.floats.numerics import STANDARD, Numerics
@@ -52,11 +53,14 @@ class Side:
 
 
 def sides_of(
-    script: Script, operands: tuple[Operand, Operand], is_own: Callable[[str], bool]
+    script: Script,
+    operands: tuple[Operand, Operand],
+    is_own: Callable[[str], bool],
+    closeness: Closeness | None,
 ) -> tuple[Side, Side]:
     """`is_own` tells whether a source line is the test's, as opposed to the code under test."""
     graph = _Graph(script, [x.ref for x in operands], is_own)
-    first, second = (graph.side(place, x.value) for place, x in enumerate(operands))
+    first, second = (graph.side(place, x.value, closeness) for place, x in enumerate(operands))
     return first, second
 
 
@@ -173,10 +177,9 @@ class _Graph:
         self.makers = {ref: step for step in self.steps for ref in step.outputs}
 
     def _is_passed_on(self, ref: Ref) -> bool:
-        """Such a value is no input, lest half-precision data pass for wider data. Nor are the
-        constants that a step makes."""
+        """Such a value is no input, lest half-precision data pass for wider data."""
         step = self.makers.get(ref)
-        return step is not None and (is_exact(step) or not step.operands)
+        return step is not None and is_exact(step)
 
     def _tail(self, ref: Ref) -> Iterator[Step]:
         """The last steps, for as long as they only move or widen one tensor."""
@@ -201,7 +204,7 @@ class _Graph:
             step = self.makers.get(ref := step.operands[0])
         return ref in self.script.random and ref not in theirs
 
-    def side(self, place: int, value: Tensor) -> Side:
+    def side(self, place: int, value: Tensor, closeness: Closeness | None) -> Side:
         script, ref, theirs = self.script, self.refs[place], self.reach[1 - place]
         mine = self.reach[place]
         given = self.shared | {x for x in mine if x is not ref and self._prepared(x, theirs)}
@@ -216,9 +219,16 @@ class _Graph:
             if self._core(step.operands[0]) in self.shared
             if step in self.autocast or self.is_own(step.source)
         }
+        native = self._native(place)
+        # A test that casts wide inputs down asks for the narrow dtype's accuracy. But with a wide
+        # result and a wide dtype's tolerance, the cast may as well be the fault.
+        narrowest = min((x.dtype.itemsize for x in self.shared if not x.is_discrete), default=0)
+        if closeness and value.itemsize >= narrowest and self.autocast.isdisjoint(own):
+            narrowed = {x: dtype for x, dtype in narrowed.items() if not closeness.is_beyond(dtype)}
+            if native and native.itemsize < narrowest and closeness.is_beyond(native):
+                native = None
         declared = [x.numerics for step in own for x in step.declarations if x.device == device]
         declared += [Numerics(intermediates=dtype_name(x)) for x in narrowed.values()]
-        native = self._native(place)
         side = Side(
             "data",
             value if native is None else value.to(native),

@@ -13,7 +13,7 @@ from accuracy import internals
 _PACKAGE = os.path.dirname(internals.__file__)
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    *(os.path.join(_PACKAGE, layer) + os.sep for layer in ("oracle", "backends")),
+    *(os.path.join(_PACKAGE, layer) + os.sep for layer in ("oracle", "backends", "pytest_plugin")),
     internals.__file__,
 )
 _MODULES = os.path.join(_LIBRARIES[0], "nn", "modules") + os.sep
