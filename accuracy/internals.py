@@ -206,12 +206,11 @@ def around_comparisons(note: Callable[[Any, Callable[[], None]], None]) -> None:
     """
     from torch.testing._comparison import NumberPair, TensorLikePair
 
+    def noted(usual: Callable[..., None]) -> Callable[..., None]:
+        return lambda pair, *args: note(pair, functools.partial(usual, pair, *args))
+
     for kind, name in ((TensorLikePair, "_compare_values"), (NumberPair, "compare")):
-
-        def method(pair: Any, *args: Any, usual: Any = getattr(kind, name)) -> None:
-            note(pair, functools.partial(usual, pair, *args))
-
-        setattr(kind, name, method)
+        setattr(kind, name, noted(getattr(kind, name)))
 
 
 def version(tensor: Tensor) -> int:

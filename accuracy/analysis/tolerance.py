@@ -13,6 +13,7 @@ from torch import Tensor
 from accuracy.analysis import planted
 from accuracy.analysis.compare import run_trial
 from accuracy.analysis.gathering import Output, gather, sizes
+from accuracy.analysis.trial import Trial
 from accuracy.budget.noisy import UNIFORM, real_parts
 from accuracy.errors import AccuracyError
 from accuracy.processwide import gradual_underflow

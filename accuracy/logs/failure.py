@@ -25,6 +25,12 @@ class Failure:
     #: The error of the implementation under test, and eager's, in the dialect's own measure.
     ref_distance: float | None = None
     torch_distance: float | None = None
+    #: The normalised mean squared error, the signal-to-noise ratio in decibels and the cosine
+    #: similarity, and the limit that the test set for whichever it measured.
+    nmse: float | None = None
+    sqnr_db: float | None = None
+    cosine: float | None = None
+    limit: float | None = None
     sample_index: int | None = None
     #: Where the message first appears, counting from 1.
     line: int | None = None

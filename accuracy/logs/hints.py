@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from accuracy.logs.failure import Failure
 
@@ -32,6 +33,10 @@ HINTS = {
     "cancellation near zero, where atol may be too tight.",
     "just_over": "The error is within a few times the limit, which fits accumulated rounding. "
     "The tolerance may be too tight.",
+    "mostly_noise": "The error is over a third of the signal, more than even four-bit rounding "
+    "leaves. That fits a wrong layout, scale or formula.",
+    "extra_noise": "The signal is there, with much more noise than the test allows. That fits a "
+    "narrower format or accumulator, clipping, or a fault in a few elements.",
 }
 
 # accuracy.floats knows these too, but importing it loads torch.
@@ -41,14 +46,25 @@ _PRECISION = {
 }
 # assert_close's default (rtol, atol) give the format away where the log does not name it.
 _PRECISION_BY_DEFAULTS = {(0.016, 1e-5): 8, (1e-3, 1e-5): 11, (1.3e-6, 1e-5): 24, (1e-7, 1e-7): 53}
+#: From each score to the error's power over the signal's. A cosine is blind to a wrong scale.
+_NOISE: dict[str, Callable[[float], float]] = {
+    "nmse": lambda nmse: nmse,
+    "sqnr_db": lambda decibels: 10 ** (-max(decibels, -300) / 10),
+    "cosine": lambda cosine: 2 * (1 - cosine),
+}
 
 
 def pattern_of(failure: Failure, evidence: str = "") -> str | None:
     """The key in HINTS that the figures fit, or None. `evidence` is a word of the message."""
     if failure.ref_distance is not None and failure.torch_distance is not None:
         return _from_distances(failure.ref_distance, failure.torch_distance)
-    if evidence.endswith(" mismatch"):
+    if evidence.endswith((" mismatch", "NaN at index")):
         return "special_values"
+    for name, noise in _NOISE.items():
+        if (score := getattr(failure, name)) is not None:
+            return _from_noise(
+                noise(score), None if failure.limit is None else noise(failure.limit)
+            )
     if failure.max_abs is None:
         return None
     if not math.isfinite(failure.max_abs):
@@ -68,6 +84,16 @@ def _from_distances(distance: float, eager: float) -> str | None:
     if ratio >= 100:
         return "garbage" if ratio >= 1e7 else "far_from_eager"
     return "less_accurate" if ratio > 4 else "comparable"
+
+
+def _from_noise(noise: float, allowed: float | None) -> str | None:
+    if not math.isfinite(noise):
+        return "special_values"
+    if noise > 1 / 9:
+        return "mostly_noise"
+    if allowed is None:
+        return None
+    return "just_over" if noise <= 4 * allowed else "extra_noise"
 
 
 def _from_precision(failure: Failure) -> str | None:

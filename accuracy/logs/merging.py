@@ -15,7 +15,8 @@ from accuracy.logs.hints import HINTS, pattern_of
 from accuracy.logs.names import describe_test
 
 MAX_FAILURES = 50_000
-FIGURES = ("ref_distance", "max_abs", "mismatched", "max_rel", "torch_distance")
+_SCORES = ("nmse", "sqnr_db", "cosine")
+FIGURES = ("ref_distance", "max_abs", "mismatched", "max_rel", "torch_distance", *_SCORES)
 # Looking at only so many of a test's records keeps merging linear.
 _CANDIDATES = 32
 _FIELDS = tuple(field.name for field in dataclasses.fields(Failure))
@@ -148,7 +149,7 @@ def _name_from_summary(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _keys(fields: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
     """Where a record is filed, the most telling place first."""
-    figures = [fields[name] for name in FIGURES[:3] if name in fields][:2]
+    figures = [fields[name] for name in (*FIGURES[:3], *_SCORES) if name in fields][:2]
     for test in dict.fromkeys((fields.get("test"), None)):
         for figure in figures:
             yield test, figure

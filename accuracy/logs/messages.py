@@ -16,7 +16,7 @@ SPAN = 60
 NEAR = 3
 # How many lines of another process may lie inside a message.
 INTERRUPTION = 8
-_TEXT_FIELDS = ("op", "dtype", "evidence", "output", "form", "scalar")
+_TEXT_FIELDS = ("op", "dtype", "evidence", "output", "form", "scalar", "test", "words")
 
 OWNERS: dict[Phrase, Dialect] = {}
 BY_KEYWORD: dict[str, list[Phrase]] = {}

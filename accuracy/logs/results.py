@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _COLUMNS = (
     *("test", "dtype", "mismatched", "total", "max_abs", "max_rel"),
-    *("ref_distance", "torch_distance", "pattern", "line"),
+    *("ref_distance", "torch_distance", "nmse", "sqnr_db", "cosine", "limit", "pattern", "line"),
 )
 _SHOWN_ROWS = 200
 _FORMULA_STARTS = ("=", "+", "-", "@")

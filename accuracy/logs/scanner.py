@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from accuracy.logs import landmarks, runs
-from accuracy.logs.dialects import dynamo, flash_attention
+from accuracy.logs.dialects import DIALECTS, dynamo, flash_attention
 from accuracy.logs.dialects.base import Dialect, Fields, Phrase, Role
 from accuracy.logs.landmarks import Kind, Landmark
 from accuracy.logs.lines import Line, clean, relevant_lines
@@ -29,6 +29,8 @@ from accuracy.logs.wrapping import Unwrapper
 
 _MAX_HELD = 16
 _MAX_WORKERS = 4096
+#: The lines that the source of one call may take.
+_CALL = 8
 
 _SENTENCES = {word: [phrase.pattern for phrase in group] for word, group in BY_KEYWORD.items()}
 _SENTENCES["python "] = [re.compile(r"python \S{1,300}\.py [A-Z]\w{1,200}\.test_")]
@@ -61,7 +63,7 @@ class Scanner:
         self.runs = runs.Runs()
 
     def read(self, pieces: Iterable[str | int]) -> None:
-        keywords = (*landmarks.KEYWORDS, *_SENTENCES)
+        keywords = (*landmarks.KEYWORDS, *_SENTENCES, "assert")
         name, mend = self._source or "the log", Unwrapper(_SENTENCES, dynamo.WHOLE_LINE).mend
         for number, text in relevant_lines(pieces, (*keywords, *runs.KEYWORDS), name, mend):
             self.runs.see(text)
@@ -112,6 +114,8 @@ class Scanner:
             self._on_other_exception(line, raised[1])
         elif not line.indent and text.startswith(("assert ", "AssertionError")) and section:
             section.raised = True
+        if not excused and ("ssert" in text or "to_error(" in text):
+            self._on_assertion(line, has_phrases=bool(phrases))
         if not phrases and flash_attention.measures_error(text):
             self._on_measure(line)
         if boundary and self._pairing.line_is_last:
@@ -232,6 +236,26 @@ class Scanner:
             section.measured = line.number
         elif section.current:  # pytest explains the assertion above.
             section.current.context["measured"] = True
+
+    def _on_assertion(self, line: Line, has_phrases: bool) -> None:
+        """A message in the test's own words is known by the source line that raised it."""
+        text, section = line.text, self._sections.get(line.worker)
+        if line.indent or not text.startswith(("AssertionError", "assert ")):
+            found = next((x for x in DIALECTS if x.source and x.source.search(text, 0, 1000)), None)
+            if found and line.indent and not _SOURCE_CODE.search(text):
+                self._section(line.worker).called = found, line.number
+            elif section:
+                section.called = None
+            return
+        if section is None:
+            return
+        called, section.called, current = section.called, None, section.current
+        if has_phrases:
+            return
+        if called and 0 < line.number - called[1] <= _CALL:
+            self._open(section, called[0], line, True).found["words"] = text[:600]
+        elif current and "words" in current.found and line.number == current.last_line + 1:
+            current.found["words"] += f" {text[:600]}"  # pytest's explanation, with the limit
 
     def _copies(self, section: Section) -> list[Message]:
         """The current message, and its earlier copies in a chain of exceptions."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from accuracy.logs.dialects.base import Fields, Phrase, Role
+from accuracy.logs.dialects.base import Dialect, Fields, Phrase, Role
 from accuracy.logs.landmarks import Kind, Landmark
 from accuracy.logs.lines import Line
 from accuracy.logs.messages import INTERRUPTION, NEAR, SPAN, Message, Verdict
@@ -37,6 +37,8 @@ class Section:
     asserted: bool = False
     #: The last line of source code that measured an error.
     measured: int = -SPAN
+    #: The last assertion shown as source code, if a dialect knows it, and its line.
+    called: tuple[Dialect, int] | None = None
 
     @property
     def in_traceback(self) -> bool:

@@ -1,4 +1,4 @@
-"""The tables at the end of a run. They are made from the reports, so xdist's workers add to them."""
+"""The tables at the end of a run. They are made from the reports, which xdist passes on."""
 
 from __future__ import annotations
 

@@ -9,7 +9,11 @@ from accuracy import read_log
 
 LOGS = Path(__file__).parents[3] / "shared" / "logs"
 pytestmark = pytest.mark.skipif(not LOGS.is_dir(), reason="needs ../shared/logs")
-EXPECTED = json.loads((LOGS / "expected.json").read_text())["files"] if LOGS.is_dir() else {}
+EXPECTED = {
+    str((listing.parent / name).relative_to(LOGS)): records
+    for listing in sorted(LOGS.rglob("expected.json"))
+    for name, records in json.loads(listing.read_text())["files"].items()
+}
 
 
 @pytest.mark.parametrize("name", EXPECTED)

@@ -27,10 +27,9 @@ UNDECIDED, NEITHER, BOTH = "undecided", "neither is at fault", "both are at faul
 
 #: A side's error matters if it is this share of a difference that failed the test.
 _MATERIAL = 1 / 4
-#: The next three are in units of epsilon times a typical value. Errors up to here are slight.
-_SLIGHT = 8
-#: A formula is far from its true value beyond this root mean square in a half format, and in a
-#: wider one, whose sums are longer. The largest error may be eight times that.
+#: A formula is far from its true value beyond this root mean square, in units of epsilon times a
+#: typical value: in a half format, and in a wider one, whose sums are longer. Its largest error may
+#: be eight times that. Errors that stay within twice that are slight.
 _FAR_HALF, _FAR_WIDE = 4, 64
 #: The other side shows that one can do better if it is so many times nearer.
 _NEARER = 8
@@ -94,7 +93,7 @@ class Dispute:
 
     def _is_slight(self, place: int) -> bool:
         inaccurate = self.measurement(place).verdict == "inaccurate"
-        return inaccurate and float(self._spread(place).max()) <= _SLIGHT
+        return inaccurate and float(self._spread(place).max()) <= 2 * self._format[1]
 
     def _is_material(self, place: int) -> bool:
         actual, expected = (wide(x.value).to(self.truth.device) for x in self.sides)
@@ -148,10 +147,9 @@ class Dispute:
 
     @cached_property
     def at_fault(self) -> tuple[bool, bool]:
-        found = [
-            self.fails(place) and (self._is_material(place) or not self._is_slight(place))
-            for place in (0, 1)
-        ]
+        found = [self.fails(place) and not self._is_slight(place) for place in (0, 1)]
+        if not any(found):  # a slight weakness counts if it is what failed the test
+            found = [self.fails(place) and self._is_material(place) for place in (0, 1)]
         if not found[self.author] and self._is_material(self.author):
             found[self.author] = self.is_unstable(found[1 - self.author])
         return found[0], found[1]

@@ -6,11 +6,18 @@ from accuracy.logs.dialects import (
     dynamo,
     executorch,
     flash_attention,
+    flex_attention,
+    ggml,
+    gtest,
     jit,
+    liger,
     numpy,
     nvfuser,
     onnx,
+    polygraphy,
     python_ref,
+    similarity,
+    transformer_engine,
 )
 
 DIALECTS = (
@@ -26,4 +33,12 @@ DIALECTS = (
     flash_attention.PRINTED,
     onnx.DIALECT,
     jit.DIALECT,
+    flex_attention.DIALECT,
+    transformer_engine.DIALECT,
+    liger.DIALECT,
+    gtest.DIALECT,
+    polygraphy.DIALECT,
+    ggml.DIALECT,
+    similarity.SQNR,
+    similarity.COSINE,
 )

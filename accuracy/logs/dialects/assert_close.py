@@ -1,5 +1,7 @@
 """`torch.testing.assert_close` and `assertEqual`, for tensors and scalars."""
 
+import re
+
 from accuracy.logs.dialects.base import Dialect, Fields, Role, phrase
 
 MISMATCHED = phrase(
@@ -8,9 +10,16 @@ MISMATCHED = phrase(
     r"Mismatched elements: {mismatched:int} / {total:int}(?: \([\d.e+-]{1,12}%\))?",
 )
 
+# What `assert_close` says of arguments that it cannot compare by value, or a `msg` about them.
+_OF_FORM = re.compile(
+    r"length of the|keys of the|Object comparison|(?:None|Booleans) mismatch|values for attr"
+    r"|(?i:\b(?:shape|dtype|device|size)s? (?:mismatch|differ|do(?:es)? not))"
+    r"|^assert |Error: assert "
+)
+
 
 def _unless_of_form(found: Fields) -> Fields | None:
-    return None if "form" in found else found
+    return None if "form" in found or _OF_FORM.search(found.get("words", "")) else found
 
 
 def _finish_old(found: Fields) -> Fields | None:
@@ -55,6 +64,7 @@ CURRENT = Dialect(
         phrase(Role.ADDS, "diff", r"Relative difference: {max_rel}(?: \(up to {rtol} allowed)?"),
     ),
     _unless_of_form,
+    source=re.compile(r"\bassert_close\(|raise error_metas\[0\]\.to_error\(msg"),
 )
 
 # The wordings before PyTorch 1.11.

@@ -11,8 +11,8 @@ from typing import Any
 Fields = dict[str, Any]
 
 # Every repeat is bounded, which keeps matching linear. A number cut short by "..." is none.
-_NUMBER = r"[-+]?(?>\d{1,60}(?:\.\d{0,60})?(?:[eE][-+]?\d{1,4})?|(?i:nan|inf))(?!\w|\.\.)"
-_PLACEHOLDERS = {"": _NUMBER, "int": r"\d{1,18}+(?!\.\.)", "index": r"[\d, ]{0,200}"}
+NUMBER = r"[-+]?(?>\d{1,60}(?:\.\d{0,60})?(?:[eE][-+]?\d{1,4})?|(?i:nan|inf))(?!\w|\.\.)"
+_PLACEHOLDERS = {"": NUMBER, "int": r"\d{1,18}+(?!\.\.)", "index": r"[\d, ]{0,200}"}
 
 
 class Role(enum.Enum):
@@ -61,3 +61,5 @@ class Dialect:
     wraps: bool = False
     #: Whether passing tests print it too, so that an assertion about the same test overrules it.
     tentative: bool = False
+    #: The source of an assertion whose message may be any `words` of the test's own.
+    source: re.Pattern[str] | None = None
