@@ -20,6 +20,7 @@ from accuracy.backends.running import Backend, resolve
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.metrics import absolute_error, ulp_error
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
 from accuracy.tables import printable
@@ -28,6 +29,7 @@ from accuracy.verdict.modules import ModuleCall
 _SHOWN_INPUTS, _SHOWN_MODULES = 6, 3
 
 
+@takes_arrays
 def assert_accurate(
     fn: Callable[..., Any],
     *inputs: Any,
@@ -96,7 +98,7 @@ def assert_accurate(
     warnings.warn(
         f"{label} is {measured.verdict} ({measured.reason}), but passes because eager has "
         "the same weakness there; strict=True makes this a failure",
-        stacklevel=2,
+        stacklevel=3,
     )
 
 

@@ -14,10 +14,12 @@ from accuracy.backends.registry import DEFAULT_BACKENDS, optional_among
 from accuracy.backends.running import Run, resolve
 from accuracy.causes.probes import Arguments
 from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Comparison, Measurement
 
 
+@takes_arrays
 def compare(
     fn: Callable[..., Any],
     *inputs: Any,

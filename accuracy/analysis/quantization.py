@@ -9,6 +9,7 @@ from accuracy import internals
 from accuracy.analysis.compare import compare
 from accuracy.errors import AccuracyError
 from accuracy.metrics import summarize
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.truth.api import precise
 from accuracy.oracle.truth.result import Precise
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _FIGURES = ("snr_db", "rmse", "max_abs")
 
 
+@takes_arrays
 def quantization_error(
     original: Callable[..., Any],
     quantized: Callable[..., Any],

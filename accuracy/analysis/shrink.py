@@ -18,6 +18,7 @@ from accuracy.analysis.trial import Trial
 from accuracy.errors import AccuracyError
 from accuracy.internals import tree_flatten, tree_unflatten
 from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.results import Measurement
@@ -56,6 +57,7 @@ class Shrunk:
         return html_table(("input", "given", "shrunk"), self._rows(), self._title())
 
 
+@takes_arrays
 def shrink(
     fn: Callable[..., Any],
     *inputs: Any,

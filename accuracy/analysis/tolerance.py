@@ -16,6 +16,7 @@ from accuracy.analysis.gathering import Output, gather, sizes
 from accuracy.analysis.trial import Trial
 from accuracy.budget.noisy import UNIFORM, real_parts
 from accuracy.errors import AccuracyError
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.processwide import gradual_underflow
 from accuracy.tables import html_table, printable, text_table
 
@@ -105,6 +106,7 @@ _HEADER = ("implementation", "max_abs", "snr_db", "allclose", "SNR floor")
 
 
 @gradual_underflow()
+@takes_arrays
 def tolerance(
     fn: Callable[..., Any],
     *inputs: Any,

@@ -25,6 +25,7 @@ from accuracy.floats.numerics import STANDARD, Numerics, numerics_of
 from accuracy.floats.packing import with_values
 from accuracy.oracle.program import Program, tensors_of
 from accuracy.oracle.recording.arguments import held_tensors
+from accuracy.oracle.recording.arrays import as_tensor
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.recording.writes import with_writes
@@ -402,13 +403,6 @@ def _excuse(error: BaseException) -> Run:
 
 
 def _as_tensors(output: Any) -> Any:
-    def convert(array: np.ndarray | np.generic) -> Tensor:
-        if array.dtype.name.startswith(("bfloat16", "float8")):  # from ml_dtypes
-            return torch.from_numpy(np.array(array, np.float32)).to(
-                getattr(torch, array.dtype.name)
-            )
-        return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
-
     if any(tensor.is_meta for tensor in tensors_of(output)):
         raise Failed("it returned a meta tensor, which has no values")
-    return with_values(pytree.tree_map_only((np.ndarray, np.generic), convert, output))
+    return with_values(pytree.tree_map_only((np.ndarray, np.generic), as_tensor, output))

@@ -19,6 +19,7 @@ from accuracy.backends.devices import device_of
 from accuracy.backends.running import Backend, Run, resolve
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.truth.api import Oracle
 from accuracy.processwide import gradual_underflow
 from accuracy.taps.files import Capture
@@ -27,6 +28,7 @@ __all__ = ["Advice", "Explanation", "StepError", "explain"]
 
 
 @gradual_underflow()
+@takes_arrays
 def explain(
     fn: Callable[..., Any],
     *inputs: Any,

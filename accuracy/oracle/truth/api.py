@@ -9,6 +9,7 @@ from torch import Tensor
 
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.recording.casts import check_casts
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.settings import plain_settings
@@ -24,6 +25,7 @@ from accuracy.oracle.truth.tiled import Truth
 Oracle = str | Callable[..., Any]
 
 
+@takes_arrays
 def precise(
     fn: Callable[..., Any],
     *inputs: Any,

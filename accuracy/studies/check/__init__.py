@@ -10,6 +10,7 @@ from typing import Any
 from accuracy.analysis.assertion import one_backend
 from accuracy.backends.running import Backend, resolve
 from accuracy.errors import AccuracyError
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.oracle.recording.recorder import keywords_of
 from accuracy.oracle.truth.api import check_options
@@ -24,6 +25,7 @@ __all__ = ["Check", "CheckFailure", "CheckRow", "Elsewhere", "check"]
 
 
 @gradual_underflow()
+@takes_arrays
 def check(
     fn: Callable[..., Any],
     *inputs: Any,

@@ -21,6 +21,7 @@ from accuracy.floats import dtype_name
 from accuracy.floats.calibrated import Quantization
 from accuracy.inputs.layouts import can_lay_out, embedded
 from accuracy.oracle.program import Program, Ref, substitute, tensors_of
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.recording.isolation import isolated
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.truth.api import check_options
@@ -36,6 +37,7 @@ _SEVERITY = {"inaccurate": 1, "wrong": 2, "error": 2}
 _REPEATS = 3
 
 
+@takes_arrays
 def stress(
     fn: Callable[..., Any],
     *inputs: Any,
