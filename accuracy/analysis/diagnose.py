@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +17,21 @@ from accuracy.metrics.pairs import Pairs, is_integer, outputs, pair
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Cause
 
+#: The causes speak of a true value, which two results alone do not have.
+_IMPARTIAL = {
+    r"\ba true\b": "an expected",
+    r"\b(?:true|precise)\b": "expected",
+    r"\btruth\b": "expected result",
+    r"\bit is wrong\b": "it differs",
+}
+
 
 @gradual_underflow()
 def diagnose(actual: Any, expected: Any) -> tuple[Cause, ...]:
     """What the differences between two results show of their cause, best first.
 
-    Both are tensors or arrays, or lists or dicts of them; `expected` may be a `Precise`. It is
-    taken for the truth. The result is empty when they agree, and when no cause has evidence.
+    Both are tensors or arrays, or lists or dicts of them; `expected` may be a `Precise`. Either may
+    be the wrong one. The result is empty when they agree, and when no cause has evidence.
 
     >>> expected = torch.tensor([1001.2, 13437.7, 1e20], dtype=torch.float64)
     >>> print(*diagnose(expected.float().double(), expected))
@@ -38,9 +47,15 @@ def diagnose(actual: Any, expected: Any) -> tuple[Cause, ...]:
             continue
         where = f"in output {place}, " if len(parts) > 1 else ""
         for cause in explain_case(Case(_elements(pairs), pairs.actual.shape)):
-            evidence = where + cause.evidence.replace("precise result", "expected result")
+            evidence = where + _impartial(cause.evidence)
             found.setdefault(cause.name, Cause(cause.name, evidence))
     return tuple(found.values())
+
+
+def _impartial(evidence: str) -> str:
+    for pattern, words in _IMPARTIAL.items():
+        evidence = re.sub(pattern, words, evidence)
+    return evidence
 
 
 def differences(actual: Any, expected: Any) -> list[str]:
@@ -52,7 +67,6 @@ def differences(actual: Any, expected: Any) -> list[str]:
         f"against the expected values: up to {summary.max_ulp:.3g} ULP (at {summary.worst_index}), "
         f"{summary.mean_ulp:.3g} on average, SNR {summary.snr_db:.1f} dB",
         *([f"cause: {cause}" for cause in causes] or ["the two tensors alone show no cause"]),
-        "either side may be the wrong one; accuracy.assert_accurate measures both",
     ]
 
 

@@ -15,7 +15,7 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name, format_of, parse_dtype, round_to
 from accuracy.inputs.arguments import check_dimensions, named_parameters
 from accuracy.inputs.binding import bind, counting_order
-from accuracy.inputs.files import Entry, TensorFile, listing, read_tensors
+from accuracy.inputs.files import Entry, TensorFile, key, listing, read_tensors
 from accuracy.internals import tree_leaves, tree_map_only
 
 _INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16)
@@ -93,6 +93,21 @@ def _in_dtype(values: list[Any], wanted: torch.dtype) -> list[Any]:
 
 def _could_be_bits(x: Tensor, wanted: torch.dtype | None) -> bool:
     return wanted is not None and x.dtype in _INTEGERS and x.dtype.itemsize == wanted.itemsize
+
+
+def named_tensors(file: TensorFile, dtype: str | None = None) -> dict[str, Tensor]:
+    """All that a file holds. `dtype` rounds the floats, or says what raw bits mean."""
+    wanted = parse_dtype(dtype) if dtype else None
+    found: dict[str, Tensor] = {}
+    for place, entry in enumerate(file.entries):
+        tensors = [x for x in tree_leaves(_usable(entry, wanted)) if isinstance(x, Tensor)]
+        for number, x in enumerate(tensors):
+            converts = wanted and (x.is_floating_point() or _could_be_bits(x, wanted))
+            name = key(entry, place) + f"[{number}]" * (len(tensors) > 1)
+            found[name] = _in_dtype([x], wanted)[0] if wanted and converts else x
+    if not found:
+        raise AccuracyError(f"{file.path} holds no tensor")
+    return found
 
 
 def outputs_like(expected: Any, file: TensorFile, dtype: str | None = None) -> Any:

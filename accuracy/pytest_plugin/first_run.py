@@ -130,6 +130,6 @@ def _diagnosis(actual: Any, expected: Any) -> list[str]:
     if sum(x.numel() for x in tensors_of(actual)) > _MOST_DIAGNOSED:
         return []
     try:
-        return differences(actual, expected)
+        return [*differences(actual, expected), "either side may be the wrong one"]
     except Exception as error:
         return [f"no diagnosis: {describe(error)}"]

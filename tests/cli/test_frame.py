@@ -20,7 +20,7 @@ def test_help_lists_the_commands_and_loads_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for name in ("report", "lab", "compare", "sweep", "survey", "diff", "triage"):
+    for name in ("report", "lab", "compare", "sweep", "survey", "diff", "triage", "diagnose"):
         assert f"\n  {name} " in done.stdout
 
 

@@ -31,7 +31,7 @@ def weaknesses(
     if isinstance(dispute, str):
         return False, found
     for place, name in enumerate(NAMES):
-        if dispute.fails(place) and dispute.can_blame(place):
+        if dispute.fails(place) and dispute.can_blame(place) and not dispute.is_eagers(place):
             m = dispute.measurement(place)
             cause = f" ({m.causes[0].name})" if m.causes else ""
             found.append(f"{name} is {m.verdict}{cause}: {m.reason}")

@@ -137,6 +137,10 @@ class Dispute:
             return False
         return not (self._is_slight(place) and self._is_excused)
 
+    def is_eagers(self, place: int) -> bool:
+        """Whether it is only a slight weakness of the operators that state the mathematics."""
+        return place == self.author == 1 and self._is_slight(place)
+
     def can_blame(self, place: int) -> bool:
         """Stored values may be right where the program that they are held to is not."""
         return not (place == 1 and self.author == 0 and self.sides[1].kind == "data")
