@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import os
 import re
 import sys
 import traceback
@@ -54,6 +55,13 @@ class Comparison:
     closeness: Closeness | None = None
     passed: bool | None = None
     arrays: bool = False
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.actual, self.expected
+
+    def is_beside(self, source: str) -> bool:
+        return source.startswith(tuple(os.path.dirname(path) + os.sep for path, _ in self.lines))
 
     def is_own(self, source: str) -> bool:
         """Whether a line is the test's own, or that of a helper that compares."""

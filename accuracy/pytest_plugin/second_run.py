@@ -148,7 +148,7 @@ class SecondRun:
         found, notes = self._disputed(request)
         if found is None:
             return
-        sides = sides_of(script, (found.actual, found.expected), found.is_own, found.closeness)
+        sides = sides_of(script, found)
         ruling = rule(sides, found.closeness)
         if found.closeness is None:
             notes.insert(0, "actual and expected are the two sides of the test's own difference")
@@ -208,8 +208,7 @@ class SecondRun:
         for found in self.watcher.assertions:
             if not (found.passed and found.closeness and found.lines):
                 continue
-            operands = found.actual, found.expected
-            judged, problems = weaknesses(script, operands, found.closeness, found.is_own)
+            judged, problems = weaknesses(script, found)
             path, line = found.lines[-1]
             audited.append((f"{os.path.basename(path)}:{line}", judged, problems))
             yield Answer(audited=list(audited))

@@ -17,6 +17,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.testing._internal.common_utils import TestCase
 
+library = {}
+exec(compile("f = lambda x: x * (1 + x.tanh()) / 2", "/installed/library.py", "exec"), library)
+
 
 def in_numpy(function):
     """An opaque kernel that works in float64 and rounds once."""
@@ -236,6 +239,11 @@ def test_expected_numpy_assertion():
 def test_undecided_two_kernels():
     x = torch.randn(8, 30)
     assert_close(in_numpy(np_softmax)(x), in_numpy(lambda x: np_softmax(1.1 * x))(x))
+
+
+def test_undecided_a_librarys_code_against_numpy():
+    x = torch.rand(50) + 0.1
+    assert_close(library["f"](x), in_numpy(lambda x: x * np_softmax(np.c_[x, 0 * x])[:, 0])(x))
 
 
 def test_undecided_stored_values():

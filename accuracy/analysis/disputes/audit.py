@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
 from accuracy.analysis.disputes.closeness import Closeness, wide
 from accuracy.analysis.disputes.ruling import NAMES, hear_both
-from accuracy.analysis.disputes.sides import sides_of
+from accuracy.analysis.disputes.sides import Compared, sides_of
 from accuracy.errors import AccuracyError
-from accuracy.oracle.recording.script import Operand, Script
+from accuracy.oracle.recording.script import Script
 
 
-def weaknesses(
-    script: Script,
-    operands: tuple[Operand, Operand],
-    closeness: Closeness,
-    is_own: Callable[[str], bool],
-) -> tuple[bool, list[str]]:
+def weaknesses(script: Script, test: Compared) -> tuple[bool, list[str]]:
     """Whether the operands could be judged, and what is amiss."""
-    expected = operands[1].value
+    expected, closeness = test.operands[1].value, test.closeness
+    assert closeness is not None
     if not (expected.is_floating_point() or expected.is_complex()):
         return True, []
     found = _lax(wide(expected), closeness)
     try:
-        dispute = hear_both(sides_of(script, operands, is_own, closeness), closeness)
+        dispute = hear_both(sides_of(script, test), closeness)
     except AccuracyError:
         return False, found
     if isinstance(dispute, str):

@@ -242,6 +242,8 @@ class Ruling:
                 yield from (f"cause in {NAMES[place]}: {cause}" for cause in causes)
             if guilty and not differs and m.needs:
                 yield f"{NAMES[place]}: {m.remedy}"
+        if author == 0 and why and dispute.at_fault[1]:
+            yield "if expected is your reference, it is actual's program that needs correcting"
         if self.words == NEITHER and (found := dispute.tolerance()):
             yield f"a tolerance that holds: atol={found.atol:g}, rtol={found.rtol:g}"
 

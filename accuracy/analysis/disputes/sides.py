@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.program import Program, Ref, Slot, Step, needed_steps, substitute
 from accuracy.oracle.recording.casts import with_casts
 from accuracy.oracle.recording.checking import is_near, same_values
-from accuracy.oracle.recording.script import Operand, Script
+from accuracy.oracle.recording.script import BY_POINTER, Operand, Script
 
 aten = torch.ops.aten
 
@@ -37,7 +37,7 @@ class TooLarge(AccuracyError):
 @dataclass(frozen=True, eq=False)
 class Side:
     """One operand. A "program" computes it from what is shared, and a "kernel" does so out of
-    sight. Of "data" it is not known that it was computed from the same tensors at all."""
+    sight. "data" may be a reference that is right where the other's program is not."""
 
     kind: Literal["program", "kernel", "data"]
     #: In the dtype that it had before the test widened it.
@@ -52,16 +52,25 @@ class Side:
     narrowed: dict[Ref, torch.dtype] = field(default_factory=dict)
 
 
-def sides_of(
-    script: Script,
-    operands: tuple[Operand, Operand],
-    is_own: Callable[[str], bool],
-    closeness: Closeness | None,
-) -> tuple[Side, Side]:
-    """`is_own` tells whether a source line is the test's, as opposed to the code under test."""
-    graph = _Graph(script, [x.ref for x in operands], is_own)
-    first, second = (graph.side(place, x.value, closeness) for place, x in enumerate(operands))
-    return first, second
+class Compared(Protocol):
+    """One comparison that a test makes."""
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]: ...
+
+    @property
+    def closeness(self) -> Closeness | None: ...
+
+    def is_own(self, source: str) -> bool:
+        """Whether a source line is the test's, as opposed to that of a function that it calls."""
+
+    def is_beside(self, source: str) -> bool:
+        """Whether a source line is in the test's folder, as opposed to a library."""
+
+
+def sides_of(script: Script, test: Compared) -> tuple[Side, Side]:
+    graph = _Graph(script, test)
+    return graph.side(0), graph.side(1)
 
 
 def is_cast(step: Step) -> bool:
@@ -114,8 +123,8 @@ def program_of(
 
 
 class _Graph:
-    def __init__(self, script: Script, refs: list[Ref], is_own: Callable[[str], bool]) -> None:
-        self.script, self.is_own = script, is_own
+    def __init__(self, script: Script, test: Compared) -> None:
+        self.script, self.test, refs = script, test, [x.ref for x in test.operands]
         self._same: dict[Ref, Ref] = {}
         self.makers = {ref: step for step in script.steps for ref in step.outputs}
         self._merge(self._behind(refs))
@@ -204,7 +213,8 @@ class _Graph:
             step = self.makers.get(ref := step.operands[0])
         return ref in self.script.random and ref not in theirs
 
-    def side(self, place: int, value: Tensor, closeness: Closeness | None) -> Side:
+    def side(self, place: int) -> Side:
+        value, closeness = self.test.operands[place].value, self.test.closeness
         script, ref, theirs = self.script, self.refs[place], self.reach[1 - place]
         mine = self.reach[place]
         given = self.shared | {x for x in mine if x is not ref and self._prepared(x, theirs)}
@@ -217,7 +227,7 @@ class _Graph:
             for step in own
             if is_cast(step) and narrows(step.operands[0].dtype, step.outputs[0].dtype)
             if self._core(step.operands[0]) in self.shared
-            if step in self.autocast or self.is_own(step.source)
+            if step in self.autocast or self.test.is_own(step.source)
         }
         native = self._native(place)
         # A test that casts wide inputs down asks for the narrow dtype's accuracy. But with a wide
@@ -238,8 +248,11 @@ class _Graph:
         )
         rounding = [step for step in steps if not (step.moves or is_cast(step))]
         if hidden := next((x for x in read if x in script.opaque and x not in given), None):
-            kind: Any = "kernel" if len(rounding) <= _WRAPPER else "data"
-            return replace(side, kind=kind, reason=script.undefined[hidden])
+            reason = script.undefined[hidden]
+            # NumPy or another library's operator may well be the reference for a library's code.
+            may_be_reference = reason != BY_POINTER and self._is_a_librarys(1 - place)
+            kind: Any = "data" if may_be_reference or len(rounding) > _WRAPPER else "kernel"
+            return replace(side, kind=kind, reason=reason)
         leaves = [x for x in mine if x not in self.makers and x.shape]
         related = any(x in theirs or x in script.random for x in leaves)
         if not related and (not rounding or (leaves and self._is_in_view(theirs))):
@@ -255,6 +268,10 @@ class _Graph:
             return replace(side, kind="kernel", reason="a kernel wrote it out of torch's sight")
         return replace(side, reason="its recorded steps give another result")
 
+    def _is_a_librarys(self, place: int) -> bool:
+        steps = needed_steps(self.steps, [self.refs[place]], self.shared)
+        return any(x.source and not (x.moves or self.test.is_beside(x.source)) for x in steps)
+
     def _is_in_view(self, refs: Iterable[Ref]) -> bool:
         return not any(ref in self.script.undefined for ref in refs)
 
@@ -269,7 +286,7 @@ class _Graph:
         found = None
         for step in casts[place]:
             source = step.operands[0]
-            if not (self.is_own(step.source) or source.dtype in alike) or source.is_discrete:
+            if not (self.test.is_own(step.source) or source.dtype in alike) or source.is_discrete:
                 break
             found = source.dtype
         return found

@@ -34,7 +34,7 @@ from accuracy.oracle.rules import all_rules, find_rule
 #: Sees each call of a torch function: its name, arguments and keywords, and a way to make it.
 Around = Callable[[str, Any, Any, Callable[[], Any]], Any]
 
-_FROM_NUMPY, _BY_POINTER = "it came from NumPy or Python", "a kernel wrote it through a pointer"
+_FROM_NUMPY, BY_POINTER = "it came from NumPy or Python", "a kernel wrote it through a pointer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +142,7 @@ class Script(Trace):
             key = storage_key(tensor)
             if key in self._lent and not torch.equal(self._lent[key], as_bytes(tensor)):
                 self._lent[key] = as_bytes(tensor).clone()
-                self.adopt(tensor, _BY_POINTER)
+                self.adopt(tensor, BY_POINTER)
             elif not self.memory.knows(tensor):
                 known = key in self._old or not tensor.numel()
                 self.adopt(tensor, "" if known else "it was made out of torch's sight")
