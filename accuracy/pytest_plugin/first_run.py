@@ -13,7 +13,7 @@ from accuracy.pytest_plugin.messages import Answer, Failed, Request, key_of, nam
 from accuracy.pytest_plugin.process import SecondProcess
 
 #: The elements of an operand that are judged in good time, on a CPU and on an accelerator.
-_MOST_ON_CPU, _MOST = 2**24, 2**28
+_MOST_ON_CPU, _MOST = 2**23, 2**28
 #: The most elements that two tensors alone are searched for a cause.
 _MOST_DIAGNOSED = 2**22
 

@@ -134,6 +134,18 @@ def test_both_scaled_and_overflowing():
     assert_close(F.softplus(x) * 1.02, torch.log(1 + torch.exp(x)))
 
 
+def test_both_wrong_within_an_unstable_budget():
+    x = torch.linspace(1e-4, 1e-3, 200)
+    assert_close(2.1 * (x / 2).sin() ** 2 / x**2, (1 - x.cos()) / x**2)
+
+
+def test_actual_against_a_reference_filled_in_a_loop():
+    x, expected = torch.randn(6, 10), torch.empty(6)
+    for row in range(6):
+        expected[row] = x[row].sum()
+    assert_close(x[:, 1:].sum(-1), expected)
+
+
 def test_both_overflow_alike():
     x = (torch.randn(8, 32) * 10).half()
     assert_close(x.exp() * x.exp().sum(-1, True).reciprocal(), x.exp() / x.exp().sum(-1, True))

@@ -111,7 +111,7 @@ def test_slow():
     assert_close(X.exp(), X.exp2())
 
 def test_large():
-    ones = torch.ones(2**24 + 1, dtype=torch.int8)
+    ones = torch.ones(2**23 + 1, dtype=torch.int8)
     assert_close(ones, -ones)
 
 def test_shapes():

@@ -105,6 +105,11 @@ class Dispute:
         errors = self._errors[place]
         return bool((failing & (errors > 0) & (errors >= _MATERIAL * gaps)).any())
 
+    def _would_fail(self, place: int) -> bool:
+        """Whether the test would fail this side even against the true value."""
+        value = self.sides[place].value
+        return bool(self.closeness and self.closeness.fails(value, self.truth).any())
+
     def _distances(self, place: int) -> Iterator[float]:
         """Measures of one side's errors, each of which is far from 1 on."""
         (epsilon, far), spread = self._format, self._spread(place)
@@ -121,13 +126,18 @@ class Dispute:
         special = self.measurement(place).verdict == "wrong"
         return special or bool(self.differ_in_meaning) or max(self._distances(place)) > 1
 
+    def _is_named_unstable(self) -> bool:
+        m = self.measurement(self.author)
+        if self.trial.program.outputs[0].is_discrete or max(self._distances(self.author)) <= 1:
+            return False
+        return m.verdict == "undecided" or any(x.name == "cancellation" for x in m.causes)
+
     def is_unstable(self, other_fails: bool) -> bool:
         """The author's budget allows what its formula loses, however much that is."""
         if self.trial.program.outputs[0].is_discrete:
             return False
         if other_fails:  # it shows nothing of what can be had, so the cause must
-            named = any(x.name == "cancellation" for x in self.measurement(self.author).causes)
-            return named and max(self._distances(self.author)) > 1
+            return self._is_named_unstable()
         pairs = zip(self._distances(self.author), self._distances(1 - self.author), strict=True)
         return any(mine > max(1, _NEARER * theirs) for mine, theirs in pairs)
 
@@ -153,9 +163,17 @@ class Dispute:
     def at_fault(self) -> tuple[bool, bool]:
         found = [self.fails(place) and not self._is_slight(place) for place in (0, 1)]
         if not any(found):  # a slight weakness counts if it is what failed the test
-            found = [self.fails(place) and self._is_material(place) for place in (0, 1)]
-        if not found[self.author] and self._is_material(self.author):
-            found[self.author] = self.is_unstable(found[1 - self.author])
+            found = [
+                self.fails(place) and self._is_material(place) and not self.is_eagers(place)
+                for place in (0, 1)
+            ]
+        author, other = self.author, 1 - self.author
+        if not found[author] and (self._is_material(author) or self._would_fail(author)):
+            found[author] = self.is_unstable(found[other])
+            # The wide budget of an unstable formula must not hide other mathematics.
+            if not found[other] and self._is_named_unstable() and max(self._distances(other)) > 1:
+                found[other] = bool(self.differ_in_meaning)
+                found[author] |= found[other]
         return found[0], found[1]
 
     @cached_property
@@ -229,7 +247,7 @@ class Ruling:
             return
         for place in (0, 1):
             m, guilty = dispute.measurement(place), dispute.at_fault[place]
-            if guilty and m.ok:
+            if guilty and place == author and not dispute.fails(place):
                 yield f"{NAMES[place]}'s own formula loses that much, though it need not be lost"
             differs = guilty and place == other and dispute.differ_in_meaning
             if differs:
@@ -277,7 +295,7 @@ def rule(sides: tuple[Side, Side], closeness: Closeness | None) -> Ruling:
     if isinstance(dispute, str):
         return Ruling(UNDECIDED, dispute)
     other = 1 - dispute.author
-    if (m := dispute.measurement(other)).verdict == "undecided":
+    if (m := dispute.measurement(other)).verdict == "undecided" and not dispute.at_fault[other]:
         return Ruling(UNDECIDED, m.reason, dispute)
     if dispute.at_fault[1] and not dispute.can_blame(1):
         reason = "expected is not what actual's program computes, and nothing shows which is meant"

@@ -28,6 +28,7 @@ _AFFINE = {"aten.mul", "aten.div", "aten.add", "aten.sub", "aten.rsub", "aten.ne
 _WRAPPER = 3
 #: The steps, and by device the elements of all their results, that are judged in good time.
 _MOST_STEPS, _MOST_ELEMENTS = 20_000, {"cpu": 2**27, "cuda": 2**35}
+_TERMS_EACH = 128
 
 
 class TooLarge(AccuracyError):
@@ -260,9 +261,9 @@ class _Graph:
         _check_size(steps, device)
         known = script.leaves | self._values([x for x in read if x in given and x in self.makers])
         why = {x: script.undefined[x] for x in read if x in script.undefined and x not in given}
-        program = program_of(with_casts(steps, "auto"), [ref], known, why)
+        program = _without_blanks(program_of(with_casts(steps, "auto"), [ref], known, why))
         (again,) = program.replay()
-        if same_values(again, value) or (is_near(again, value) and not why):
+        if same_values(again, value) or (is_near(again, value) and not program.undefined):
             return replace(side, kind="program", program=program)
         if not rounding:
             return replace(side, kind="kernel", reason="a kernel wrote it out of torch's sight")
@@ -298,7 +299,33 @@ class _Graph:
         return dict(zip(refs, program.replay(), strict=True))
 
 
+def _without_blanks(program: Program) -> Program:
+    """An empty tensor that the steps fill entirely may as well begin as zeros."""
+    blanks = [ref for ref, why in program.undefined.items() if "uninitialised" in why]
+    if not blanks:
+        return program
+
+    def filled(number: int) -> dict[Ref, Tensor]:
+        return program.leaves | {x: torch.full_like(program.leaves[x], number) for x in blanks}
+
+    results = (replace(program, leaves=filled(number)).replay()[0] for number in (0, 1))
+    if not same_values(*results):
+        return program
+    undefined = {ref: why for ref, why in program.undefined.items() if ref not in blanks}
+    return program_of(program.steps, program.outputs, filled(0), undefined)
+
+
+def _work(step: Step) -> int:
+    """In elements of an elementwise step. A product's terms are far cheaper than those."""
+    sizes = [ref.shape.numel() for ref in step.outputs]
+    if step.name in ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"):
+        return sizes[0] * (1 + step.operands[-1].shape[-2] // _TERMS_EACH)
+    return 0 if step.moves else sum(sizes)
+
+
 def _check_size(steps: list[Step], device: str) -> None:
-    work = [ref.shape.numel() for step in steps if not step.moves for ref in step.outputs]
+    work = list(map(_work, steps))
     if len(steps) > _MOST_STEPS or sum(work) > _MOST_ELEMENTS.get(device, _MOST_ELEMENTS["cpu"]):
-        raise TooLarge(f"{len(steps):,} steps with {sum(work):,} results lead to an operand")
+        raise TooLarge(
+            f"{len(steps):,} steps with the work of {sum(work):,} elements lead to an operand"
+        )
