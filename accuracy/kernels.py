@@ -23,8 +23,10 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 
 @functools.cache
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def has_compiler(device_type: str) -> bool:
+    """Without one, each tuned kernel's twin in plain torch runs in its place."""
+    package = {"cpu": "numba", "cuda": "triton"}.get(device_type)
+    return package is not None and importlib.util.find_spec(package) is not None
 
 
 def run_together(tasks: Sequence[Callable[[], object]]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -17,6 +18,8 @@ def progress(
     show: bool | None = None,
 ) -> Any:
     """A tqdm bar that appears after a second, by default only on a terminal or in a notebook."""
+    if iterable is not None and find_spec("tqdm") is None:
+        return iterable
     in_notebook = "ipykernel" in sys.modules and _has_kernel()
     if show is None:
         on_terminal = sys.stderr is not None and sys.stderr.isatty()

@@ -13,7 +13,7 @@ from accuracy.errors import AccuracyError
 from accuracy.floats.formats import FLOAT32, Format, Specials
 from accuracy.floats.names import element_format
 from accuracy.floats.rounding import Mode, finite_range, keeping_subnormals, round_to_format
-from accuracy.kernels import has_triton
+from accuracy.kernels import has_compiler
 
 _LIBRARY = torch.library.Library("accuracy", "FRAGMENT")
 _LIBRARY.define(
@@ -124,7 +124,7 @@ def fused(
 
 
 def _can_fuse(x: Tensor, scale: Tensor | None, fmt: Format) -> bool:
-    has_kernel = x.numel() >= _LEAST_TO_FUSE if x.is_cpu else x.is_cuda and has_triton()
+    has_kernel = (x.is_cuda or x.numel() >= _LEAST_TO_FUSE) and has_compiler(x.device.type)
     suits = x.is_floating_point() and x.numel() > 0 and _shape(x, scale) == x.shape
     return has_kernel and suits and fmt.has_sign and FLOAT32.holds(fmt)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from accuracy.floats import Format
 from accuracy.floats.grid import has_signed_codes
-from accuracy.kernels import has_triton
+from accuracy.kernels import has_compiler
 from accuracy.metrics import tally
 from accuracy.metrics.doubts import Radii, doubts
 from accuracy.metrics.pairs import Pairs, is_integer
@@ -97,7 +97,7 @@ def _is_read_in_place(pairs: Pairs) -> bool:
 
 def _can_fuse(pairs: Pairs) -> bool:
     """The fused passes take floats with two zeros in their own dtype, and short integers."""
-    if pairs.actual_residual is not None or (pairs.actual.is_cuda and not has_triton()):
+    if pairs.actual_residual is not None or not has_compiler(pairs.actual.device.type):
         return False
     if pairs.format is None:
         return all(is_integer(x.dtype) and x.itemsize <= 4 for x in (pairs.actual, pairs.value))

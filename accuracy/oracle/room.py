@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from accuracy.errors import AccuracyError, describe
 
+_HOST = Path("/proc/meminfo")
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 #: By controller (none in version 2): the files of the limit and the use, and the droppable cache.
 _ACCOUNTS = {
@@ -32,9 +34,15 @@ def free_memory(device: torch.device | str) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    return max(min([_left_on_host(), *_left_in_groups()]), 0)
+
+
+def _left_on_host() -> int:
+    if sys.platform == "linux":  # so that a GPU container needs no psutil
+        return int(_HOST.read_text().partition("MemAvailable:")[2].split()[0]) * 1024
     import psutil
 
-    return max(min([psutil.virtual_memory().available, *_left_in_groups()]), 0)
+    return psutil.virtual_memory().available
 
 
 def _left_in_groups() -> Iterator[int]:

@@ -13,6 +13,7 @@ from accuracy.budget import Allowance, Budget
 from accuracy.budget.allowance import one_step
 from accuracy.budget.noisy import UNIFORM, finite, real_parts
 from accuracy.floats import Format, round_to_format, ulp
+from accuracy.kernels import has_compiler
 from accuracy.oracle.program import Ref
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.tiles.tiling import Tile
@@ -117,6 +118,7 @@ class Weighing:
         return (
             self.device.type == "cpu"
             and actual.numel() >= _LEAST_TO_FUSE
+            and has_compiler("cpu")
             and actual.dtype == self.ref.dtype
             and not actual.is_complex()
             and self.format.bits < 64
