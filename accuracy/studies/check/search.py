@@ -292,13 +292,19 @@ class Search:
     def _climb_ladder(self, plan: Plan, place: int, attempt: Attempt) -> None:
         """For as long as the next case should fit, even if its work grows with the square."""
         size = plan.usual.sizes[place]
+        seconds, added = attempt.seconds, 0.0
         for recipe in plan.ladder(place):
             growth, trial = recipe.sizes[place] / size, attempt.trial
             largest = largest_tensor(trial.program, streamed=False) if trial else 0
             too_slow = attempt.seconds * growth > _SLOWEST and size > plan.usual.sizes[place]
-            if largest * growth**2 > 4 * _LARGEST[self.device] or too_slow:
+            # A square that only the kernel builds shows in its time. On a host it could take all
+            # the memory, where a GPU would refuse it.
+            too_large = self.device == "cpu" and size > 10**4 and added * growth**2 > _SLOWEST
+            if largest * growth**2 > 4 * _LARGEST[self.device] or too_slow or too_large:
                 return
             if (found := self._try("sizes", recipe)).trial:
+                if growth > 1:
+                    seconds, added = found.seconds, found.seconds - seconds
                 size, attempt = recipe.sizes[place], found
 
     def _follow_near_misses(self, plan: Plan) -> None:
