@@ -58,6 +58,8 @@ SCHEMA = pa.schema(
         ("variant", pa.string()),
         ("seed", pa.int64()),
         ("outputs", pa.string()),
+        *((name, pa.int64()) for name in ("tried", "unsupported")),
+        ("script", pa.string()),
     ]
 )
 
@@ -72,7 +74,7 @@ class Place:
 
     op: str
     dtype: str
-    #: "sample", "reference", "extreme" or "custom".
+    #: "sample", "reference", "extreme", "custom", or "solution", whose file is the `variant`.
     source: str
     sample_index: int | None = None
     variant: str = ""
@@ -84,6 +86,8 @@ class Place:
     def case(self) -> str:
         if self.source == "custom":
             return self.op
+        if self.source == "solution":
+            return self.variant
         if self.sample_index is None:
             return "all samples" if self.source == "sample" else f"all {self.source} inputs"
         if self.source == "extreme":
@@ -130,7 +134,7 @@ def rows_of(place: Place, results: dict[str, Row], shared: Row) -> list[Row]:
     for label, result in results.items():
         row = vars(place) | shared | result | {"case": place.case, "backend": label}
         row["ok"] = result["verdict"] in OK
-        row["torch_distance"] = results["eager"].get("distance")
+        row["torch_distance"] = results.get("eager", {}).get("distance")
         row["ref_distance"] = (tested if label == "eager" else result).get("distance")
         for name in ("reason", "evidence", "arguments"):
             if row.get(name):
