@@ -71,6 +71,9 @@ def command(
         Texts,
         typer.Option("--set", metavar="NAME=VALUE", help="Change a constant of a problem's file."),
     ] = None,
+    is_eval: Annotated[
+        bool, typer.Option("--eval", help="Put both models in eval mode, as dropout needs.")
+    ] = False,
     device: Annotated[
         str | None, typer.Option(help="Default: cpu; for solutions, cuda if there is one.")
     ] = None,
@@ -132,7 +135,7 @@ def command(
     else:
         _refuse("folders of solutions", out=out, **spread)
     if paths is None:
-        _refuse("KernelBench's files", set=values, timeout=timeout)
+        _refuse("KernelBench's files", set=values, eval=is_eval or None, timeout=timeout)
         if not backends:
             raise AccuracyError("there is nothing to check; give a kernel, as in -b mine=k.py:name")
         chosen = chosen_backends(subject, backends)
@@ -153,7 +156,7 @@ def command(
     from accuracy.studies.solutions.one import Terms, check_solution
 
     place = _device(device, prefers_gpu=True, is_here=scheduler is None)
-    building = Building(seed, place, parse_dtype(dtype) if dtype else None, grad)
+    building = Building(seed, place, parse_dtype(dtype) if dtype else None, grad, is_eval)
     terms = Terms(building, assignments(values, "batch_size=16"), timeout, options)
     _require_constants(paths[0], terms.values)
     check_options(oracle, casts)  # here, so that a slip is one error and not one in each row
@@ -322,7 +325,6 @@ def _plain_failure(failure: CheckFailure) -> dict[str, Any]:
 def _of_folders(
     roots: tuple[Path, Path], terms: Terms, out: Path | None, spread: Mapping[str, Any], json: bool
 ) -> None:
-    from accuracy.display.reports.pages import render_solutions, solutions_start
     from accuracy.studies.export import records, require_same_export, write_text
     from accuracy.studies.solutions.folders import check_folders
     from accuracy.studies.solutions.pairs import pairs_in
@@ -331,11 +333,13 @@ def _of_folders(
 
     pairs, notes = pairs_in(*roots)
     report = None
-    if out and out.suffix == ".parquet":
-        report = out.with_suffix(".html")
-    elif out:
-        report, out = out / _REPORT, out / SURVEY_FILE
-    require_same_export(report, solutions_start())
+    if out:
+        from accuracy.display.reports.pages import render_solutions, solutions_start
+
+        is_file = out.suffix == ".parquet"
+        report = out.with_suffix(".html") if is_file else out / _REPORT
+        out = out if is_file else out / SURVEY_FILE
+        require_same_export(report, solutions_start())
     result = check_folders(pairs, roots, terms, out, **spread)
     rows = list(records(result.to_frame()))
     if report:
