@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from accuracy.analysis.modules import captured
@@ -160,8 +162,14 @@ class Runs:
         return ready.run(*self.arguments)
 
     def _tapped(self, label: str, model: nn.Module, paths: Paths) -> Run:
-        with shelved(model, Shelf(), gradients=self.fn is not self.model) as theirs:
-            run = self._readies[label].run(*self.arguments)
+        """Autograd would hold every activation, so it saves none unless the run turns out to
+        need them."""
+        gradients = self.fn is not self.model
+        for saving in [nullcontext()] if gradients else [_saving_nothing(), nullcontext()]:
+            with shelved(model, Shelf(), gradients=gradients) as theirs, saving:
+                run = self._readies[label].run(*self.arguments)
+            if run.status == "ran":
+                break
         ran = run.status == "ran" and theirs.calls
         self._inspections[label] = self._inspect(theirs.by_call()[0], run, paths) if ran else None
         return run
@@ -238,6 +246,13 @@ class Runs:
         small = is_small(program)
         kept = copy_inputs(self.arguments) if small else program.arguments(with_gradients=True)
         return Trial(program, runs, self.oracle, kept, access, self.limits)
+
+
+def _saving_nothing() -> AbstractContextManager[Any]:
+    def refuse(_: None) -> Tensor:
+        raise AccuracyError("no tensor was saved for a backward pass")
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)
 
 
 def _branches(program: Program) -> bool:
