@@ -33,9 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("accuracy") or config.getoption("accuracy_audit"):
         from accuracy.pytest_plugin.first_run import FirstRun
-        from accuracy.pytest_plugin.summary import Summary
 
         if not 0 < config.getoption("accuracy_seconds") < float("inf"):
             raise pytest.UsageError("--accuracy-seconds must be a positive number")
         config.pluginmanager.register(FirstRun(config), "accuracy-first-run")
-        config.pluginmanager.register(Summary(config), "accuracy-summary")

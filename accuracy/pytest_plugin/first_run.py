@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -9,8 +10,9 @@ import pytest
 
 from accuracy.errors import AccuracyError, describe
 from accuracy.pytest_plugin import failures, randomness
-from accuracy.pytest_plugin.messages import Answer, Failed, Request, key_of, names_of
+from accuracy.pytest_plugin.messages import START, Answer, Failed, Request, key_of, names_of
 from accuracy.pytest_plugin.process import SecondProcess
+from accuracy.pytest_plugin.summary import write_summary
 
 #: The elements of an operand that are judged in good time, on a CPU and on an accelerator.
 _MOST_ON_CPU, _MOST = 2**23, 2**28
@@ -24,6 +26,7 @@ class FirstRun:
         self.audits = config.getoption("accuracy_audit")
         self._states: dict[str, randomness.States] = {}
         self._failed: tuple[pytest.Item | None, int] = None, 0
+        self._green: pytest.Item | None = None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -35,13 +38,14 @@ class FirstRun:
         return report
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> None:
-        if key := key_of(fixturedef):
-            self._states[key] = randomness.states()
+    def pytest_runtest_setup(self) -> None:
+        self._states[START] = randomness.states()
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self) -> None:
-        self._states["call"] = randomness.states()
+    def pytest_fixture_setup(self, fixturedef: Any) -> None:
+        if fixturedef.scope != "function":
+            self._states[key_of(fixturedef)] = randomness.states()
+            self._states[START]["then"] = key_of(fixturedef)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -52,12 +56,15 @@ class FirstRun:
             earlier = self._failed[1] if self._failed[0] is item else 0
             self._failed = item, earlier + 1
             self._decide(item, report, call.excinfo.value, earlier)
-        elif self.audits and report.when == "teardown" and getattr(item, "_accuracy_green", False):
+        elif self.audits and report.when == "teardown" and self._green is item:
             answer = self._ask(item, None) if self._failed[0] is not item else Answer()
             report.accuracy = {"audited": answer.audited, "reason": answer.reason}
-        elif self.audits and report.when == "call":
-            item._accuracy_green = report.passed  # type: ignore[attr-defined]
+        elif self.audits and report.when == "call" and report.passed and "torch" in sys.modules:
+            self._green = item
         return report
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        write_summary(terminalreporter, self.audits)
 
     def pytest_unconfigure(self) -> None:
         self.process.close()
@@ -86,7 +93,7 @@ class FirstRun:
             report.longrepr.addsection("accuracy", text)
         else:
             report.sections.append(("accuracy", text))
-        report.accuracy = {"words": words, "lines": lines}
+        report.accuracy = {"words": words}
 
     def _ask(self, item: pytest.Item, failed: Failed | None) -> Answer:
         if cancel := getattr(self.config.hook, "pytest_timeout_cancel_timer", None):
@@ -97,7 +104,7 @@ class FirstRun:
         states = {
             key: start | saved
             for key, saved in self._states.items()
-            if key in (path, "call") or key.rpartition(" ")[2] in getattr(item, "fixturenames", ())
+            if key in (path, START) or key.rpartition(" ")[2] in getattr(item, "fixturenames", ())
         }
         return self.process.ask(Request(path, names_of(item), states, failed))
 

@@ -10,6 +10,8 @@ import pytest
 from accuracy.pytest_plugin.failures import Line
 from accuracy.pytest_plugin.randomness import States
 
+START = "start"
+
 
 @dataclass(frozen=True)
 class Failed:
@@ -29,7 +31,8 @@ class Request:
 
     path: str
     names: list[str]
-    #: By `key_of` what was about to run.
+    #: The random states before its file, before each fixture of a wide scope, and at its `START`.
+    #: That one's "then" is the last such fixture that the test itself set up.
     states: dict[str, States]
     failed: Failed | None
 
@@ -52,10 +55,5 @@ def names_of(item: pytest.Item) -> list[str]:
     return [x.name for x in nodes if x.path == item.path and not isinstance(x, pytest.File)]
 
 
-def key_of(fixture: Any) -> str | None:
-    """None for the stand-in that hands a test one of its parameters."""
-    function = fixture.func
-    module = getattr(function, "__module__", "")
-    if module == "_pytest.python" and "direct_param" in function.__name__:
-        return None
-    return f"{module} {fixture.argname}"
+def key_of(fixture: Any) -> str:
+    return f"{getattr(fixture.func, '__module__', '')} {fixture.argname}"

@@ -26,7 +26,7 @@ from accuracy.processwide import gradual_underflow
 from accuracy.pytest_plugin import failures, randomness
 from accuracy.pytest_plugin.comparisons import Comparison, Watcher
 from accuracy.pytest_plugin.effects import Shield
-from accuracy.pytest_plugin.messages import Answer, Request, key_of, names_of
+from accuracy.pytest_plugin.messages import START, Answer, Request, key_of, names_of
 
 #: Options of pytest and its usual plugins that would repeat a report, or run something else.
 _OFF = {
@@ -86,12 +86,21 @@ class SecondRun:
             self.pipe.send(None)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> None:
-        self._restore(key_of(fixturedef))
+    def pytest_runtest_setup(self) -> None:
+        self._restore(self._states.get(START, {}))
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self) -> None:
-        self._restore("call")
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        """One that an earlier test had set up must not move this test's draws."""
+        if fixturedef.scope == "function" or self._script is None:
+            return (yield)
+        with self._script.paused():
+            before = randomness.states()
+        self._restore(self._states.get(key_of(fixturedef), {}))
+        result = yield
+        if self._states.get(START, {}).get("then") != key_of(fixturedef):
+            self._restore(before)
+        return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
@@ -103,10 +112,10 @@ class SecondRun:
                 self._errors.append((error, self.watcher.behind(error)))
         return report
 
-    def _restore(self, key: str | None) -> None:
-        if self._script and key in self._states:
-            with self._script.paused():
-                randomness.restore(self._states[key])
+    def _restore(self, saved: randomness.States) -> None:
+        assert self._script is not None
+        with self._script.paused():
+            randomness.restore(saved)
 
     def _item(self, session: pytest.Session, request: Request) -> pytest.Item:
         if request.path not in self._collected:

@@ -90,6 +90,10 @@ def test_all_is_as_after_one_run(model):
     assert torch.equal(model.bias.grad, torch.ones(4))
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(5)))
 
+def test_again_with_that_fixture(model):
+    x = torch.randn(50)
+    assert_close(x @ model.weight.T * 1.01, x @ model.weight.T)
+
 def test_program():
     subprocess.run([sys.executable, "-c", "open('started', 'a').write('x')"], check=True)
     assert_close(X.exp(), X.exp2())
@@ -133,11 +137,12 @@ def test_known():
 
 def test_a_second_run_leaves_no_trace_and_says_what_it_could_not_do(tmp_path):
     output, sections = run_pytest(tmp_path, EFFECTS, "--accuracy", "--accuracy-seconds=15")
-    assert "9 failed, 2 passed, 1 xfailed" in output
+    assert "10 failed, 2 passed, 1 xfailed" in output
     assert output.count("\nprinted once") == 1
     assert (tmp_path / "started").read_text() == "x"
     assert sections["test_effects"].startswith("actual is at fault")
-    assert "second run" not in sections["test_effects"]
+    assert sections["test_again_with_that_fixture"].startswith("actual is at fault")
+    assert "second run" not in sections["test_effects"] + sections["test_again_with_that_fixture"]
     assert sections["test_other_inputs"].startswith("actual is at fault")
     assert "the second run gave other operands" in sections["test_other_inputs"]
     assert sections["test_program"].startswith("undecided: the test starts a program")
