@@ -112,6 +112,10 @@ class SecondRun:
                 self._errors.append((error, self.watcher.behind(error)))
         return report
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """Before any plugin can deselect it."""
+        self._collected.setdefault(str(item.path), []).append(item)
+
     def _restore(self, saved: randomness.States) -> None:
         assert self._script is not None
         with self._script.paused():
@@ -123,7 +127,8 @@ class SecondRun:
             session.config.option.pyargs = False
             # So that its assertions are rewritten, whatever it is called.
             session.config.getini("python_files").append(os.path.basename(request.path))
-            self._collected[request.path] = list(session.perform_collect([request.path]))
+            self._collected[request.path] = []
+            session.perform_collect([request.path])
         for item in self._collected[request.path]:
             if names_of(item) == request.names:
                 return item
@@ -134,7 +139,7 @@ class SecondRun:
         return f"the test {refused[0]}, which a second run must not repeat" if refused else ""
 
     def _answers(self, session: pytest.Session, request: Request) -> Iterator[Any]:
-        self.shield.refused.clear()
+        self.shield.begin()
         item = self._item(session, request)
         yield "begun"
         self._states, script = request.states, new_script()
