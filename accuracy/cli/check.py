@@ -262,7 +262,8 @@ def _of_function(
     if device:
         place = torch.device(_device(device))
         fn, (inputs, kwargs) = move_function(fn, place), move_tensors((inputs, kwargs), place)
-    resolved, rest = resolve(chosen, options["numerics"]), {**options, "numerics": None}
+    rest = dict(options)
+    resolved = resolve(chosen, rest.pop("numerics"))
     return {
         label: check(fn, *inputs, backend=resolved[label], kwargs=kwargs, **rest)
         for label in chosen

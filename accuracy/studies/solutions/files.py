@@ -9,7 +9,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import util
+from operator import setitem
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -71,12 +73,12 @@ def constants(tree: ast.Module) -> Iterator[tuple[str, ast.expr, Callable[[ast.e
             yield target.id, value, put
         elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
             for k, pair in enumerate(zip(target.elts, value.elts, strict=False)):
-                yield from within(*pair, lambda new, k=k: value.elts.__setitem__(k, new))
+                yield from within(*pair, partial(setitem, value.elts, k))
 
     for node in tree.body:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                yield from within(target, node.value, lambda new, n=node: setattr(n, "value", new))
+                yield from within(target, node.value, partial(setattr, node, "value"))
 
 
 def _run(file: Path, tree: ast.Module, name: str) -> ModuleType:
