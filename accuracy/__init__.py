@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from accuracy.studies.survey.run import survey as survey
     from accuracy.studies.sweep.result import Sweep as Sweep
     from accuracy.studies.sweep.run import sweep as sweep
+    from accuracy.studies.watch.result import Watch as Watch
+    from accuracy.studies.watch.run import watch as watch
     from accuracy.taps.files import capture as capture
     from accuracy.verdict.results import Comparison as Comparison
     from accuracy.verdict.results import Measurement as Measurement
@@ -64,6 +66,7 @@ _HOMES = {
     "Sweep": "studies.sweep.result",
     "Stress": "studies.stress.result",
     "UnknownValueError": "errors",
+    "Watch": "studies.watch.result",
     "assert_accurate": "analysis.assertion",
     "capture": "taps.files",
     "check": "studies.check",
@@ -88,6 +91,7 @@ _HOMES = {
     "survey": "studies.survey.run",
     "sweep": "studies.sweep.run",
     "tolerance": "analysis.tolerance",
+    "watch": "studies.watch.run",
 }
 
 __all__ = ["floats", "metrics", *_HOMES]
