@@ -76,3 +76,16 @@ def test_endless_printing_does_not_fill_the_disk():
         return os.fstat(2).st_size
 
     assert Remote(lambda: chatter)() < 12 * 2**20
+
+
+def test_a_spoilt_gpu_ends_the_worker():
+    def stray_access():
+        def fail():
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+        torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, fail
+        fail()
+
+    with pytest.raises(Failed, match=r"the worker process lost its GPU: .* illegal memory"):
+        Remote(lambda: stray_access)()
+    assert not Remote(lambda: lambda: torch.cuda.is_initialized())()
