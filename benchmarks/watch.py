@@ -20,7 +20,7 @@ import accuracy
 from accuracy.tables import text_table
 
 WATCHED, BETWEEN = 2.0, 1.02
-STEPS = 6
+STEPS = 10
 
 
 def models(scale: int) -> Iterator[tuple[str, nn.Module, Tensor]]:

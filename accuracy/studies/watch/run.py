@@ -111,14 +111,16 @@ class _Loop:
         self._count()
 
     def _advance(self) -> None:
-        self._end_step()
+        was_watched = self._passes.active
+        if was_watched:
+            self._end_step()
         self._step = self._findings.step = self._step + 1
-        turn, rest = divmod(self._step, self._every)
-        self._passes.thorough = turn % _THOROUGH == 0
-        if rest:
+        if self._step % self._every == 0:
+            self._passes.thorough = self._step // self._every % _THOROUGH == 0
+            if not was_watched:
+                self._hooks.enter_context(self._passes.hooked())
+        elif was_watched:
             self._hooks.close()
-        elif not self._passes.active:
-            self._hooks.enter_context(self._passes.hooked())
 
     def _judge(self) -> None:
         passes = self._passes
