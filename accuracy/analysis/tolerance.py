@@ -13,8 +13,10 @@ from torch import Tensor
 from accuracy.analysis import planted
 from accuracy.analysis.compare import run_trial
 from accuracy.analysis.gathering import Output, gather, sizes
+from accuracy.analysis.trial import Trial
 from accuracy.budget.noisy import UNIFORM, real_parts
 from accuracy.errors import AccuracyError
+from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.processwide import gradual_underflow
 from accuracy.tables import html_table, printable, text_table
 
@@ -104,6 +106,7 @@ _HEADER = ("implementation", "max_abs", "snr_db", "allclose", "SNR floor")
 
 
 @gradual_underflow()
+@takes_arrays
 def tolerance(
     fn: Callable[..., Any],
     *inputs: Any,
@@ -163,6 +166,13 @@ def tolerance(
     ]
     hidden = max(x.norm(sizes(x.true)) for x in outputs) * 10 ** (-floor / 20)
     return Tolerance(atol, rtol, floor, tuple(attempts), hidden, tuple(notes))
+
+
+def limits_covering(trial: Trial, label: str) -> tuple[float, float] | None:
+    """The `atol` and `rtol` of one backend's budget, wide enough for all the trial's results."""
+    outputs = list(gather(trial, trial.budget(label), list(trial.outputs)))
+    results = [[x.results[name] for x in outputs] for name in trial.outputs]
+    return _fitted(outputs, results) if outputs else None
 
 
 def _snr_floor(x: Output) -> float:
