@@ -165,7 +165,8 @@ class Runs:
         """Autograd would hold every activation, so it saves none unless the run turns out to
         need them."""
         gradients = self.fn is not self.model
-        for saving in [nullcontext()] if gradients else [_saving_nothing(), nullcontext()]:
+        tries: list[AbstractContextManager[Any]] = [_saving_nothing(), nullcontext()]
+        for saving in tries[gradients:]:
             with shelved(model, Shelf(), gradients=gradients) as theirs, saving:
                 run = self._readies[label].run(*self.arguments)
             if run.status == "ran":

@@ -72,7 +72,8 @@ def explain(
     # A large model's steps take far longer than its modules, so each waits until it is read.
     names = (entry.name for entry in fields(Explanation)[1:])
     later: dict[str, Any] = {name: lambda name=name: getattr(by_steps(), name) for name in names}
-    return Explanation(label, **later | {"modules": lambda: own.modules})
+    later["modules"] = lambda: own.modules
+    return Explanation(label, **later)
 
 
 def _by_steps(runs: Runs, label: str) -> Explanation:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.result import Explanation, StepError
@@ -40,12 +41,12 @@ def explain_port(
             return of_eager().advice
 
     row, reason = inspection.culprit, reason_of(inspection)
-    later = {"error": error, "advice": advice, "modules": inspection.modules}
+    later: dict[str, Any] = {"error": error, "advice": advice, "modules": inspection.modules}
     if row is None or row.verdict == "undecided":
-        return Explanation(label, reason, **later)  # type: ignore[arg-type]
+        return Explanation(label, reason, **later)
     steps, culprit, detail = _inside(runs, label, inspection, row)
     reason += f". Cause: {row.causes[0]}" if row.causes else ""
-    return Explanation(label, f"{reason}.{detail}", steps=steps, culprit=culprit, **later)  # type: ignore[arg-type]
+    return Explanation(label, f"{reason}.{detail}", steps=steps, culprit=culprit, **later)
 
 
 def _inside(

@@ -67,7 +67,7 @@ def paired(ours: Sequence[Sighting], theirs: Sequence[Sighting]) -> list[tuple[S
 
     Where one side has more of them, as a norm that also takes the residual does, none is paired.
     """
-    pairs = []
+    pairs: list[tuple[Sighting, Sighting]] = []
     for mine, others in _groups(ours, theirs, *[lambda x: (x.shape, _kind(x.dtype))] * 2):
         if {x.name for x in mine} == {x.name for x in others}:
             mine, others = (sorted(side, key=lambda x: x.name) for side in (mine, others))

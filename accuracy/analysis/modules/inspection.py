@@ -73,7 +73,8 @@ class Inspection:
         self, boundaries: Sequence[Boundary], ref: Ref, name: str, x: Tensor
     ) -> Boundary:
         """It belongs to the innermost call that made it, unless it was handed on from there."""
-        time, starts = self.outline.times.get(ref, -1), {}
+        time = self.outline.times.get(ref, -1)
+        starts: dict[int, int] = {}
         for boundary in boundaries:
             starts.setdefault(boundary.ours.call, boundary.time)
         makers = (
@@ -126,7 +127,7 @@ class Inspection:
                 if target in self.hidden:
                     continue
                 found[target] = self._judge(target, self.hidden)
-                if found[target].is_mask:
+                if found[target].is_mask and target not in self._outputs:
                     self.hidden.add(target)
                 elif found[target].fails:
                     self._look_for_undoing(target, found)
@@ -227,6 +228,7 @@ class Inspection:
         finding, call = self.findings[worst], self.outline.transcript.calls[worst.owner]
         returned = (x for x in group if not x.ours.is_inward and x.theirs.dtype.is_floating_point)
         first = next(returned, None)
+        smallest, largest = _range(self.read(first)) if first else (math.nan, math.nan)
         row = ModuleCall(
             call.path,
             call.kind,
@@ -235,7 +237,9 @@ class Inspection:
             finding.reason and f"in {self._words(worst)}, {finding.reason}",
             max((x.error for x in findings if not math.isnan(x.error)), default=math.nan),
             max((x.max_ulp for x in findings if not math.isnan(x.max_ulp)), default=math.nan),
-            *((dtype_name(first.theirs.dtype), *_range(self.read(first))) if first else ()),
+            dtype_name(first.theirs.dtype) if first else "",
+            smallest,
+            largest,
             shared=finding.shared,
             causes=partial(self._causes, worst) if finding.fails else (),
         )

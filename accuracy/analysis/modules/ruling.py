@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from accuracy.analysis.modules.findings import LABEL
 from accuracy.analysis.modules.inspection import Inspection
 from accuracy.floats.numerics import Numerics
@@ -28,18 +30,15 @@ def reason_of(inspection: Inspection) -> str:
 
 def with_modules(whole: Measurement, inspection: Inspection) -> Measurement:
     """The figures stay those of the outputs."""
-    culprit, fields = inspection.culprit, {**vars(whole), "modules": inspection.modules}
-    stands = (
-        whole.ok
-        if culprit is None
-        else not is_decisive(inspection) and whole.verdict != "undecided"
-    )
-    if culprit is None and not stands:
-        fields |= {"verdict": "within_budget", "causes": (), "needs": None}
-    elif culprit and not stands:
-        fields |= {"verdict": culprit.verdict, "causes": lambda: culprit.causes}
-        fields["needs"] = lambda: needs_of(inspection)
-    return Measurement(**fields | ({} if stands else {"reason": reason_of(inspection)}))
+    culprit = inspection.culprit
+    # Through `vars`, since `replace` would read every deferred field.
+    fields: dict[str, Any] = {**vars(whole), "modules": inspection.modules}
+    if culprit is None and not whole.ok:
+        fields.update(verdict="within_budget", reason=reason_of(inspection), causes=(), needs=None)
+    elif culprit and (is_decisive(inspection) or whole.verdict == "undecided"):
+        fields.update(verdict=culprit.verdict, reason=reason_of(inspection))
+        fields.update(causes=lambda: culprit.causes, needs=lambda: needs_of(inspection))
+    return Measurement(**fields)
 
 
 def needs_of(inspection: Inspection) -> Numerics | None:
