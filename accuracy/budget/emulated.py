@@ -34,6 +34,8 @@ _DEEP = 16
 _RUNS, _RUNS_FOR_FEW, _FEW = 8, 24, 256
 #: A row is as many of the last dimensions as hold this many elements.
 _ROW = 16
+#: The runs put an element's deviation this many times too low about once in 10⁴.
+_OWN_AT_MOST = 4
 #: A step in float32 gets this many bits less, for the roundings inside it.
 _INNER_BITS = 2
 #: These jump, and so seldom that a few runs may miss it.
@@ -339,7 +341,10 @@ class _Tally:
         own = self.squares.div_(len(self.leans))
         rows = own.mean(-1, keepdim=True)
         columns = (own / rows).nan_to_num_(0, 0).mean(0).clamp_(min=1)
-        deviation = own.maximum(rows * columns).sqrt_().mul_(self.unit)
+        pooled, own = own.maximum(rows * columns).sqrt_(), own.sqrt_().mul_(_OWN_AT_MOST)
+        # A small probability is far clear of its own noise, which is nothing like its row's.
+        is_clear = (own > 0) & (self.exact.abs() > 2 * own * self.unit)
+        deviation = pooled.where(~is_clear, pooled.minimum(own)).mul_(self.unit)
         lean = torch.stack(self.leans).nan_to_num_(0, 0, 0).square().mean(0).sqrt().max()
         drift = self.drift.mul_(self.unit).nan_to_num_(0, 0, 0)
         return _Spread(deviation.view(self.shape), drift.view(self.shape), min(float(lean), 1.0))

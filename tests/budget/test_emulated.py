@@ -26,3 +26,15 @@ def test_the_deviation_is_a_little_over_eagers_real_error():
     error = model(ids).double() - copy.deepcopy(model).double()(ids)
     deviation = run_trial(model, (ids,), None, [], "auto", "auto").budget("eager").deviation(0)
     assert 1 < deviation.norm() / error.norm() < 3
+
+
+def test_small_probabilities_are_not_lost_in_the_noise_of_large_ones():
+    model, ids = build("decoder", 4)
+
+    def probabilities(ids):
+        return model(ids).softmax(-1)
+
+    sound = probabilities(ids).detach()
+    flushed = sound.where(sound > sound.median(), 0)
+    result = accuracy.compare(probabilities, ids, backends={"flushed": flushed})
+    assert (result["eager"].ok, result["flushed"].ok) == (True, False)
