@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: report lab test lint
+.PHONY: report lab test lint docs
 
 report: .venv/.base
 	$(BIN)/accuracy report --out reports
@@ -20,6 +20,9 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.test
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs site
+
 # torch goes first and alone, so that no other package's needs choose its build.
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -28,5 +31,5 @@ lint: .venv/.test
 	touch $@
 
 .venv/.test: .venv/.base
-	$(PIP) --editable '.[executorch,onnx,test,lint]'
+	$(PIP) --editable '.[executorch,onnx,test,lint,docs]'
 	touch $@

@@ -16,8 +16,13 @@ if TYPE_CHECKING:
     from accuracy.analysis.compare import compare as compare
     from accuracy.analysis.diagnose import diagnose as diagnose
     from accuracy.analysis.explain import explain as explain
+    from accuracy.analysis.explain.result import Advice as Advice
+    from accuracy.analysis.explain.result import Explanation as Explanation
+    from accuracy.analysis.explain.result import StepError as StepError
     from accuracy.analysis.quantization import quantization_error as quantization_error
+    from accuracy.analysis.shrink import Shrunk as Shrunk
     from accuracy.analysis.shrink import shrink as shrink
+    from accuracy.analysis.tolerance import Tolerance as Tolerance
     from accuracy.analysis.tolerance import tolerance as tolerance
     from accuracy.backends.registry import register_backend as register_backend
     from accuracy.display.explore import explore as explore
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
     from accuracy.logs import Failure as Failure
     from accuracy.logs import parse_log as parse_log
     from accuracy.logs import read_log as read_log
+    from accuracy.logs.results import Failures as Failures
     from accuracy.oracle.limits import limits as limits
     from accuracy.oracle.rules.custom import register_rule as register_rule
     from accuracy.oracle.truth.api import precise as precise
@@ -37,6 +43,9 @@ if TYPE_CHECKING:
     from accuracy.studies.diff import Diff as Diff
     from accuracy.studies.diff import diff as diff
     from accuracy.studies.replay import replay as replay
+    from accuracy.studies.replay import replay_all as replay_all
+    from accuracy.studies.replay.result import Replay as Replay
+    from accuracy.studies.replay.result import Replays as Replays
     from accuracy.studies.store import load as load
     from accuracy.studies.store import save as save
     from accuracy.studies.stress.result import Stress as Stress
@@ -46,25 +55,39 @@ if TYPE_CHECKING:
     from accuracy.studies.survey.run import survey as survey
     from accuracy.studies.sweep.result import Sweep as Sweep
     from accuracy.studies.sweep.run import sweep as sweep
+    from accuracy.studies.watch.result import Hazard as Hazard
     from accuracy.studies.watch.result import Watch as Watch
     from accuracy.studies.watch.run import watch as watch
     from accuracy.taps.files import capture as capture
+    from accuracy.verdict.modules import ModuleCall as ModuleCall
+    from accuracy.verdict.results import Cause as Cause
     from accuracy.verdict.results import Comparison as Comparison
     from accuracy.verdict.results import Measurement as Measurement
 
 _HOMES = {
     "AccuracyError": "errors",
+    "Advice": "analysis.explain.result",
+    "Case": "studies.survey.cases",
+    "Cause": "verdict.results",
     "Check": "studies.check",
     "Comparison": "verdict.results",
+    "Diff": "studies.diff",
+    "Explanation": "analysis.explain.result",
     "Failure": "logs",
+    "Failures": "logs.results",
+    "Hazard": "studies.watch.result",
     "Measurement": "verdict.results",
+    "ModuleCall": "verdict.modules",
     "Numerics": "floats.numerics",
     "Precise": "oracle.truth.result",
-    "Case": "studies.survey.cases",
-    "Survey": "studies.survey.result",
-    "Diff": "studies.diff",
-    "Sweep": "studies.sweep.result",
+    "Replay": "studies.replay.result",
+    "Replays": "studies.replay.result",
+    "Shrunk": "analysis.shrink",
+    "StepError": "analysis.explain.result",
     "Stress": "studies.stress.result",
+    "Survey": "studies.survey.result",
+    "Sweep": "studies.sweep.result",
+    "Tolerance": "analysis.tolerance",
     "UnknownValueError": "errors",
     "Watch": "studies.watch.result",
     "assert_accurate": "analysis.assertion",
@@ -85,6 +108,7 @@ _HOMES = {
     "register_backend": "backends.registry",
     "register_rule": "oracle.rules.custom",
     "replay": "studies.replay",
+    "replay_all": "studies.replay",
     "save": "studies.store",
     "shrink": "analysis.shrink",
     "stress": "studies.stress.run",

@@ -14,6 +14,7 @@ from accuracy.cli import build_app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INDEX = ROOT / "docs" / "index.md"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -25,28 +26,25 @@ def prose(page):
     return re.sub(r"^```.*?^```$", "", page.read_text("utf-8"), flags=re.M | re.S)
 
 
-def run_examples(page, folder):
-    """In a process of its own, since examples register backends and operators."""
-    script = folder / "examples.py"
-    script.write_text("\n".join(blocks(page, "python")), "utf-8")
-    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def gist(text):
+    """The first words of each line. Figures depend on the machine."""
+    return [re.findall(r"[a-z_]{3,}", line)[:3] for line in text.strip().splitlines()]
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_the_examples_run(page, tmp_path):
-    run_examples(page, tmp_path)
-
-
-def test_the_readme_shows_its_examples_real_output(tmp_path):
-    def without_figures(text):  # they depend on the device
-        return [re.findall(r"[a-z_]{3,}", line)[:3] for line in text.splitlines()]
-
-    printed, (shown,) = run_examples(PAGES[0], tmp_path), blocks(PAGES[0], "text")
-    assert without_figures(printed) == without_figures(shown)
+def test_the_examples_print_what_the_page_shows(page, tmp_path):
+    """In a process of their own, since examples register backends and operators."""
+    pattern = r"^```python\n(.*?)^```$(?:\s+^```text\n(.*?)^```$)?"
+    examples = re.findall(pattern, page.read_text("utf-8"), re.M | re.S)
+    script = tmp_path / "examples.py"
+    script.write_text("".join(f"{code}print(end='\\0')\n" for code, _ in examples), "utf-8")
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for (_, shown), printed in zip(examples, done.stdout.split("\0")[:-1], strict=True):
+        if shown:
+            assert gist(printed) == gist(shown), printed
 
 
 @each_page
@@ -71,7 +69,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_every_page_is_listed_and_every_public_name_is_described():
-    assert not [page.name for page in PAGES[1:] if f"docs/{page.name}" not in prose(PAGES[0])]
+    assert [page.name for page in PAGES[1:] if f"({page.name})" not in prose(INDEX)] == [INDEX.name]
     api = prose(ROOT / "docs" / "api.md")
     names = [*accuracy.__all__, *accuracy.metrics.__all__]
     assert not [name for name in names if not re.search(rf"[`.]{name}\b", api)]

@@ -26,7 +26,9 @@ _PACKAGES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.fork"}
 #: Programs that build a kernel, or ask about the machine.
-_TOOLS = re.compile(r"(?:cc|c\+\+|gcc|g\+\+|clang\+*|nvcc|hipcc)(?:-\d+)?|nvidia-smi|ldconfig|uname")
+_TOOLS = re.compile(
+    r"(?:cc|c\+\+|gcc|g\+\+|clang\+*|nvcc|hipcc)(?:-\d+)?|nvidia-smi|ldconfig|uname"
+)
 _NETWORK = {"socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"}
 #: The events that change files, with the number of paths that their arguments begin with.
 _FILES = {"os.rename": 2, "os.link": 2, "os.symlink": 2, "os.truncate": 1, "sqlite3.connect": 1}
@@ -106,7 +108,9 @@ class Shield:
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event in _PROGRAMS:
-            if event == "subprocess.Popen" and _TOOLS.fullmatch(os.path.basename(os.fsdecode(args[0]))):
+            if event == "subprocess.Popen" and _TOOLS.fullmatch(
+                os.path.basename(os.fsdecode(args[0]))
+            ):
                 return
             caller = _caller()
             if caller is None or caller.f_code.co_filename.startswith(_PACKAGES):
