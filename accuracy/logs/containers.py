@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import gzip
 import io
 import itertools
@@ -18,6 +17,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
+
+import webencodings
 
 from accuracy.errors import AccuracyError, describe
 
@@ -39,12 +40,6 @@ _NOT_TEXT = {
     b"\x7fELF": "a program",
     b"\x28\xb5\x2f\xfd": "a zstd archive",
     b"7z\xbc\xaf": "a 7z archive",
-}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 
@@ -120,7 +115,7 @@ class Unpacker:
                         if entry.isfile() and (member := archive.extractfile(entry)):
                             yield from self._open(f"{name}/{entry.name}", member, depth + 1, False)
             else:
-                yield name, self._decode(name, whole, _encoding(head))
+                yield name, self._decode(name, whole)
         except _DAMAGE as error:
             if named and not isinstance(error, tarfile.TarError):
                 raise AccuracyError(
@@ -158,10 +153,10 @@ class Unpacker:
         except _DAMAGE:
             return  # Reading meets the same damage and reports it.
 
-    def _decode(self, name: str, stream: IO[bytes], encoding: str) -> Iterator[str]:
-        decoder = io.IncrementalNewlineDecoder(
-            codecs.getincrementaldecoder(encoding)("ignore"), translate=True
-        )
+    def _decode(self, name: str, stream: IO[bytes]) -> Iterator[str]:
+        """UTF-8, or what a byte order mark says, as PowerShell's does."""
+        text = webencodings.IncrementalDecoder("utf-8", errors="ignore")
+        decoder = io.IncrementalNewlineDecoder(text, translate=True)
         try:
             while block := stream.read(_CHUNK):
                 yield decoder.decode(block)
@@ -205,15 +200,6 @@ def with_start(pieces: Iterator[str], length: int) -> tuple[str, Iterator[str]]:
 
 def _by_prefix(table: dict[bytes, Any], head: bytes) -> Any:
     return next((value for prefix, value in table.items() if head.startswith(prefix)), None)
-
-
-def _encoding(head: bytes) -> str:
-    if marked := _by_prefix(_BYTE_ORDER_MARKS, head):
-        return marked
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
 
 
 def _check_size(name: str, size: int) -> None:

@@ -322,7 +322,8 @@ def test_swapped_operands_are_not_blamed_on_the_steps_that_made_them():
     result = accuracy.explain(
         lambda x, y: x.sin() - y.exp(), x, x.flip(0), backend=lambda x, y: y.exp() - x.sin()
     )
-    assert result.culprit is None or result.culprit.op == "aten.sub"
+    assert result.culprit is None
+    assert "its step cannot be told" in result.reason
     assert "aten.sub" in result.reason
 
 

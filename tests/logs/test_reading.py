@@ -59,6 +59,7 @@ SAVED = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a BOM": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "stray bytes": lambda text: text.encode().replace(b"\n", b"\xff\x00\n"),
     "gz": lambda text: gzip.compress(text.encode("utf-16")),
@@ -222,5 +223,7 @@ def test_a_mangled_file_is_read_or_refused(tmp_path, sample_log, form, start, no
     try:
         failures = read_log(tmp_path / "log")
     except AccuracyError:
-        return
-    assert failures or failures.notes
+        assert data.startswith((b"\x1f\x8b", b"BZh", b"\xfd7z", b"PK")), "text is never refused"
+    else:
+        assert failures or failures.notes
+        assert len(failures) <= 2 * len(parse_log(sample_log)), "damage invents no failure"

@@ -61,9 +61,11 @@ def test_a_sample_line_is_read_as_literals():
     assert call.kwargs == {"mode": "mean", "dtype": Name("torch.float64"), "eps": 1e-5}
 
 
-@pytest.mark.parametrize(
-    "arguments", ["(__import__('os').getcwd())", "(" * 500 + ")" * 500, "(1, 2", "('a)"]
-)
-def test_a_sample_line_that_is_not_literals_is_not_read(arguments):
-    call = parse_sample(f"SampleInput(input=1, args={arguments}, kwargs={{}})")
-    assert call is None or all(isinstance(item, Name) for item in call.inputs[1:])
+@pytest.mark.parametrize("arguments", ["(" * 500 + ")" * 500, "(1, 2", "('a)"])
+def test_a_malformed_sample_line_is_not_read(arguments):
+    assert parse_sample(f"SampleInput(input=1, args={arguments}, kwargs={{}})") is None
+
+
+def test_code_in_a_sample_line_stays_text():
+    call = parse_sample("SampleInput(input=1, args=(__import__('os').getcwd()), kwargs={})")
+    assert call.inputs == (1, Name("__import__('os')"), Name(".getcwd()"))

@@ -23,7 +23,7 @@ def unexplained(entries):
 def test_nearly_all_of_opinfo_is_bounded_and_agrees_with_eager():
     found = [entry for entry in entries("float32", 1) if entry.status != "excluded"]
     assert not unexplained(found)
-    assert sum(entry.status == "bounded" for entry in found) >= 0.9 * len(found)
+    assert sum(entry.status == "bounded" for entry in found) >= 0.96 * len(found)
     assert not [entry for entry in found if "the rule for" in entry.reason]
 
 

@@ -50,6 +50,8 @@ def test_a_modules_attributes_and_data_are_put_back():
         result = compare(fn, X, backends=["decomp"])
         assert result.ok
         assert torch.equal(result.precise.rounded(), X[0] * 2)
+        assert result["decomp"].verdict == "accurate"
+        assert torch.equal(result["decomp"].output, X[0] * 2)
         assert (module.calls, module.weight.sum(), module.total.any()) == (0, 6, False)
 
 
