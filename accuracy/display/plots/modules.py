@@ -42,10 +42,10 @@ def error_by_module(canvas: Canvas, result: Any) -> None:
         return
     cells: dict[str, dict[int, list[ModuleCall]]] = {}
     for row in result.modules:
-        depth = _DEPTH.search(row.path)
+        found = _DEPTH.search(row.path)
         role = _DEPTH.sub("*", row.path, count=1) or "(the model itself)"
         role += ", backward" * (row.direction == "backward")
-        cells.setdefault(role, {}).setdefault(int(depth[0]) if depth else -1, []).append(row)
+        cells.setdefault(role, {}).setdefault(int(found[0]) if found else -1, []).append(row)
     roles = _telling(cells)
     depths = sorted({depth for role in roles for depth in cells[role]})
     errors = np.full((len(roles), len(depths)), np.nan)

@@ -37,7 +37,7 @@ SPELT_OUT: dict[str, Callable[..., Any]] = {
 
 def doubt(name: str, args: Any) -> str:
     """Why a call has no one meaning, if so."""
-    if name != "flex_attention" or _blocks_follow_mask(*args[:2], args[4]):
+    if name != "flex_attention" or _blocks_follow_mask(args[0], args[1], args[4]):
         return ""
     return (
         "the blocks of flex_attention's mask disagree with its mask_mod, and eager reads only "
@@ -59,7 +59,8 @@ def _blocks_follow_mask(query: Tensor, key: Tensor, blocks: Sequence[Any]) -> bo
         marks = one_hot(torch.where(used, places, across).long(), across + 1).any(-2)
         return marks[..., rows // height, :][..., columns // width]
 
-    mask = create_mask(mask_mod, *query.shape[:3], len(columns), query.device)
+    batch, heads = query.shape[:2]
+    mask = create_mask(mask_mod, batch, heads, len(rows), len(columns), query.device)
     seen = mask & listed(counts, places)
     if full_counts is not None:
         seen = seen | listed(full_counts, full_places)

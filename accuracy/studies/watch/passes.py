@@ -88,8 +88,9 @@ class Passes:
             sighting = self._see(x, call, caller, "result")
             if not call.has_children and self._is_newly_zero(call.path, sighting.extent):
                 sighting.flushed = _largest_in_float64(module, args)
-            if not self._calls and torch.is_grad_enabled() and x.grad_fn is not None:
-                x.register_hook(partial(self._see_from_loss, x.grad_fn.metadata[self], caller))
+            node: Any = x.grad_fn if torch.is_grad_enabled() and not self._calls else None
+            if node is not None:
+                x.register_hook(partial(self._see_from_loss, node.metadata[self], caller))
         caller.has_children = True
         if not self._calls:
             self._known.clear()

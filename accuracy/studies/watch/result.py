@@ -41,7 +41,8 @@ class Range:
     """The magnitudes of a module's results, or of the gradients that it passed back."""
 
     where: str
-    kind: Literal["result", "gradient"]
+    #: "result" or "gradient".
+    kind: str
     dtype: str
     #: The least other than zero, among a sample of the elements. It is inf if there was none.
     smallest: float

@@ -70,7 +70,7 @@ class Step:
 
     def _figures(self, place: int) -> Iterator[tuple[Any, ...]]:
         xs, count = self._groups[place], len(self._groups[place])
-        grads = [x.grad if is_watchable(x.grad) else x.new_zeros(1) for x in xs]
+        grads: list[Any] = [x.grad if is_watchable(x.grad) else x.new_zeros(1) for x in xs]
         with torch.autocast("cpu", enabled=False):  # whose `stack` refuses the other half format
             samples = torch.stack([*self._before[place], *map(sample, (*xs, *grads))])
         before, after, gradients = samples.cpu().double().numpy().reshape(3, count, SAMPLE)
