@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from accuracy.budget.widths import Widths
@@ -35,6 +36,9 @@ def least_numerics(
     """The first of the usual declarations under which `passes`, from the narrowest on."""
     if narrow := _returned_in(program, outputs):
         additions = [Numerics(intermediates=narrow)]
+    elif all(ref.dtype == torch.float64 for ref in program.outputs):  # half formats allow anything
+        additions = [Numerics(intermediates="float32")] * any(name in _BY_CAUSE for name in causes)
+        additions = [Numerics(subnormals="flush"), *additions]
     else:
         additions = [*_shortcuts(program), *(x for name in causes for x in _BY_CAUSE.get(name, ()))]
     if "narrow_accumulator" in causes:  # its noise may be no larger than that of TF32

@@ -80,7 +80,8 @@ def _emulations(case: Case) -> Iterator[Candidate]:
     if not sample.actual.any():  # any number of faults leave nothing but zeros
         return
     yield "the precise result negated", -sample.truth
-    if case.census.quantizes and case.is_one_operator:  # its direction is all of its meaning
+    # Its direction is all of its meaning, but one or two results would fit some direction by luck.
+    if case.census.quantizes and case.is_one_operator and len(sample) > 2:
         for name, direction in DIRECTIONS.items():
             yield f"the result rounded {name}", case.emulate(quantizers.misrounding(direction))
     for ref, leaf in list(case.leaves.items())[:8] if len(case.leaves) > 1 else ():
