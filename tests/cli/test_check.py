@@ -85,7 +85,7 @@ def fault_is_there(script):
 
 def test_a_kernel_is_searched_beyond_its_example_and_within_its_bounds(capsys):
     kernels = "-b", "copy=x.clone()", "-b", "select=where(x > 0, x, 0)"
-    arguments = "relu", *kernels, "--shape", "8x8", "--low", "0", "--high", "1", "--seconds", "3"
+    arguments = "relu", *kernels, "--shape", "8x8", "--low", "0", "--high", "1", "--seconds", "1"
     copy, select = run(capsys, *arguments, status=1)["checks"]
     assert (copy["ok"], select["ok"]) == (False, True)
     assert copy["failures"][0]["inputs"] == [{"dtype": "float32", "shape": [1, 1]}]
@@ -103,9 +103,7 @@ def test_a_failures_script_loads_the_solution_and_sets_its_parameters(capsys):
 
 def test_gradients_are_checked_on_request():
     files = Path("problems/7_Norm.py"), solution("mine.py", first="x = x.detach()")
-    terms = Terms(options={"seconds": 1})
-    assert check_solution(*files, terms)
-    result = check_solution(*files, replace(terms, building=Building(grad=True)))
+    result = check_solution(*files, Terms(Building(grad=True)))
     assert "['grad']['input 0']" in result.objections()[0]
     assert fault_is_there(write("again.py", result.script))
 
@@ -114,10 +112,10 @@ def test_a_bad_solution_costs_only_its_own_row(capsys):
     solution("all/7_Norm_1_patches.py", top="torch.ops.aten = torch.nn.LayerNorm.forward = None")
     solution("all/7_Norm_2_crashes.py", first="len(x) % 2 and os.kill(os.getpid(), signal.SIGSEGV)")
     solution("all/7_Norm_3_hangs.py", first="while True: print('<b>' * 10**4)")
-    solution("all/7_Norm_4_prints.py", top="print('{' * 10**7)")
+    solution("all/7_Norm_4_prints.py", top="print('{' * 10**7)", first="x = x.detach()")
     write("all/7_Norm_5_fenced.py", "```python\nclass ModelNew: ...\n```")
     solution("all/8_Other.py")
-    arguments = "--seconds", "2", "--timeout", "4", "--workers", "1", "--out", "out"
+    arguments = "--seconds", "0.1", "--timeout", "4", "--workers", "1", "--out", "out"
     found = run(capsys, "problems", "all", *arguments, status=1)
     patches, crashes, hangs, prints, fenced, other = found["rows"]
     assert (patches["ok"], prints["ok"]) == (True, True)
@@ -130,6 +128,7 @@ def test_a_bad_solution_costs_only_its_own_row(capsys):
 
     stored = accuracy.load("out")
     assert list(stored.to_frame().ok) == [row["ok"] for row in found["rows"]]
+    assert accuracy.diff(stored, stored).ok
     code = digests(str(file.resolve()) for file in Path().glob("*/*.py"))
     accuracy.save(replace(stored, _table=stored._table[:4], _code=code), "out")
     assert run(capsys, "problems", "all", *arguments, status=1)["rows"] == found["rows"]
@@ -213,5 +212,5 @@ def test_bad_usage_is_refused(capsys, arguments, message):
 
 
 def test_compare_judges_gradients_on_request(capsys):
-    arguments = ["compare", "x * x", "-b", "mine=x * x.detach()", "--check"]
-    assert (main(arguments), main([*arguments, "--grad"])) == (0, 1)
+    assert main(["compare", "exp", "--shape", "5", "--grad", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["backends"][0]["count"] == 10

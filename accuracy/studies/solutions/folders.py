@@ -50,6 +50,7 @@ def check_folders(
     selection = {
         "backends": [[LABEL, ""]],
         "optional": [],
+        "max_samples": None,
         "cases": [[place.op, place.case] for place in places],
         "device": building.device,
         "seed": building.seed,
