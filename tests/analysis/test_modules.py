@@ -226,6 +226,22 @@ def test_grad_judges_a_plain_function_too():
         accuracy.compare(torch.neg, torch.arange(3), grad=True)
 
 
+def test_a_model_may_take_a_gradient_of_its_own():
+    class Forces(nn.Module):
+        def __init__(self, energy):
+            super().__init__()
+            self.energy = energy
+
+        def forward(self, x):
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(self.energy(x).sum(), x)[0]
+
+    energy, x = perceptron()
+    accuracy.assert_accurate(Forces(energy), x, backend=Forces(copy.deepcopy(energy)))
+    with pytest.raises(AssertionError, match="inaccurate"):
+        accuracy.assert_accurate(Forces(energy), x, backend=Forces(scaled(energy, "1")))
+
+
 def test_numerics_reach_every_module():
     model, x = perceptron()
     port = copy.deepcopy(model)
