@@ -140,9 +140,9 @@ class Watcher:
             return call()
         if name in ("allclose", "equal"):
             exact = name == "equal"
-            given = {"rtol": 0 if exact else 1e-5, "atol": 0 if exact else 1e-8}
+            given: dict[str, Any] = {"rtol": 0 if exact else 1e-5, "atol": 0 if exact else 1e-8}
             given |= dict(zip(("input", "other", "rtol", "atol"), args, strict=False)) | kwargs
-            return self._assert(*(given.get(x) for x in ("input", "other", "rtol", "atol")), call)  # type: ignore[call-arg]
+            return self._assert(given["input"], given["other"], given["rtol"], given["atol"], call)
         result = call()
         if name in _LOOKS and (seen := self.script.operand(args[0])):
             self._looks.append((seen.ref, _stack()[0]))

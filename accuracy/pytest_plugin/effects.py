@@ -1,7 +1,8 @@
 """Keeping a second run from repeating what a test does outside its process.
 
 Files that it writes through Python go to a scratch folder, from which it also reads them back. It
-may start no program but a compiler, and open no connection or database. Compilers keep their caches as usual.
+may open no connection or database, and start no program but a compiler. Compilers keep their
+caches as usual.
 """
 
 from __future__ import annotations
@@ -26,7 +27,9 @@ _PACKAGES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.fork"}
 #: Programs that build a kernel, or ask about the machine.
-_TOOLS = re.compile(r"(?:cc|c\+\+|gcc|g\+\+|clang\+*|nvcc|hipcc)(?:-\d+)?|nvidia-smi|ldconfig|uname")
+_TOOLS = re.compile(
+    r"(?:cc|c\+\+|gcc|g\+\+|clang\+*|nvcc|hipcc)(?:-\d+)?|nvidia-smi|ldconfig|uname"
+)
 _NETWORK = {"socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"}
 #: The events that change files, with the number of paths that their arguments begin with.
 _FILES = {"os.rename": 2, "os.link": 2, "os.symlink": 2, "os.truncate": 1, "sqlite3.connect": 1}
@@ -106,7 +109,8 @@ class Shield:
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event in _PROGRAMS:
-            if event == "subprocess.Popen" and _TOOLS.fullmatch(os.path.basename(os.fsdecode(args[0]))):
+            program = os.fsdecode(args[0]) if event == "subprocess.Popen" else ""
+            if _TOOLS.fullmatch(os.path.basename(program)):
                 return
             caller = _caller()
             if caller is None or caller.f_code.co_filename.startswith(_PACKAGES):

@@ -14,8 +14,6 @@ from accuracy.pytest_plugin.messages import START, Answer, Failed, Request, key_
 from accuracy.pytest_plugin.process import SecondProcess
 from accuracy.pytest_plugin.summary import write_summary
 
-#: The elements of an operand that are judged in good time, on a CPU and on an accelerator.
-_MOST_ON_CPU, _MOST = 2**23, 2**28
 #: The most elements that two tensors alone are searched for a cause.
 _MOST_DIAGNOSED = 2**22
 
@@ -114,6 +112,7 @@ def _pairs(compared: tuple[Any, Any] | None) -> list[tuple[Any, Any]]:
     if compared is None:
         return []
     from accuracy import internals
+    from accuracy.analysis.disputes.size import check_operand
     from accuracy.metrics.pairs import outputs, pair
 
     found = []
@@ -123,8 +122,7 @@ def _pairs(compared: tuple[Any, Any] | None) -> list[tuple[Any, Any]]:
         except AccuracyError:
             continue
         tensors = both.actual, both.value
-        if (count := both.actual.numel()) > (_MOST_ON_CPU if both.value.is_cpu else _MOST):
-            raise AccuracyError(f"it is too large to judge: the operands have {count:,} elements")
+        check_operand(both.actual)
         if all(map(internals.has_plain_memory, tensors)):
             found.append(tuple(x.cpu().clone() for x in tensors))
     return found  # type: ignore[return-value]

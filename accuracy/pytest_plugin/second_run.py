@@ -19,7 +19,8 @@ from _pytest.runner import runtestprotocol
 
 from accuracy.analysis.disputes.audit import weaknesses
 from accuracy.analysis.disputes.ruling import UNDECIDED, rule
-from accuracy.analysis.disputes.sides import TooLarge, sides_of
+from accuracy.analysis.disputes.sides import sides_of
+from accuracy.analysis.disputes.size import TooLarge
 from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.recording.script import Operand, Script, new_script, recording
 from accuracy.processwide import gradual_underflow
@@ -232,6 +233,4 @@ class SecondRun:
 
 
 def _excuse(error: Exception) -> str:
-    if isinstance(error, TooLarge):
-        return f"it is too large to judge: {error}"
     return str(error) if isinstance(error, AccuracyError) else describe(error)

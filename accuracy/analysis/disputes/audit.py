@@ -28,7 +28,9 @@ def weaknesses(script: Script, test: Compared) -> tuple[bool, list[str]]:
         if dispute.fails(place) and dispute.can_blame(place) and not dispute.is_eagers(place):
             m = dispute.measurement(place)
             cause = f" ({m.causes[0].name})" if m.causes else ""
-            found.append(f"{name} is {m.verdict}{cause}: {m.reason}")
+            differs = place != dispute.author and dispute.differ_in_meaning
+            why = "it computes something else" if differs else m.reason
+            found.append(f"{name} is {m.verdict}{cause}: {why}")
     return dispute.measurement(1 - dispute.author).verdict != "undecided", found
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.analysis.disputes.closeness import Closeness
-from accuracy.errors import AccuracyError
+from accuracy.analysis.disputes.size import check_operand, check_steps
 from accuracy.floats import dtype_name, format_of
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.program import Program, Ref, Slot, Step, needed_steps, substitute
@@ -26,13 +26,6 @@ aten = torch.ops.aten
 _AFFINE = {"aten.mul", "aten.div", "aten.add", "aten.sub", "aten.rsub", "aten.neg"}
 #: A kernel's wrapper may go on for so many steps, as when it adds up partial sums.
 _WRAPPER = 3
-#: The steps, and by device the elements of all their results, that are judged in good time.
-_MOST_STEPS, _MOST_ELEMENTS = 20_000, {"cpu": 2**27, "cuda": 2**35}
-_TERMS_EACH = 128
-
-
-class TooLarge(AccuracyError):
-    """Judging would take too long."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +63,8 @@ class Compared(Protocol):
 
 
 def sides_of(script: Script, test: Compared) -> tuple[Side, Side]:
+    for operand in test.operands:
+        check_operand(operand.value)
     graph = _Graph(script, test)
     return graph.side(0), graph.side(1)
 
@@ -178,8 +173,8 @@ class _Graph:
                 continue
             step = rewired(old, lambda ref: same.get(ref, ref))
             if step.moves or is_cast(step):
-                key = step.op, step.slots, repr(substitute((step.args, step.kwargs), Ref, id))
-                if (first := seen.setdefault(key, step)) is not step:
+                call = step.op, step.slots, repr(substitute((step.args, step.kwargs), Ref, id))
+                if (first := seen.setdefault(call, step)) is not step:
                     same.update(zip(step.outputs, first.outputs, strict=True))
                     continue
             self.steps.append(step)
@@ -258,7 +253,7 @@ class _Graph:
         related = any(x in theirs or x in script.random for x in leaves)
         if not related and (not rounding or (leaves and self._is_in_view(theirs))):
             return replace(side, reason="it is not computed from the other's inputs")
-        _check_size(steps, device)
+        check_steps(steps, device)
         known = script.leaves | self._values([x for x in read if x in given and x in self.makers])
         why = {x: script.undefined[x] for x in read if x in script.undefined and x not in given}
         program = _without_blanks(program_of(with_casts(steps, "auto"), [ref], known, why))
@@ -313,19 +308,3 @@ def _without_blanks(program: Program) -> Program:
         return program
     undefined = {ref: why for ref, why in program.undefined.items() if ref not in blanks}
     return program_of(program.steps, program.outputs, filled(0), undefined)
-
-
-def _work(step: Step) -> int:
-    """In elements of an elementwise step. A product's terms are far cheaper than those."""
-    sizes = [ref.shape.numel() for ref in step.outputs]
-    if step.name in ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"):
-        return sizes[0] * (1 + step.operands[-1].shape[-2] // _TERMS_EACH)
-    return 0 if step.moves else sum(sizes)
-
-
-def _check_size(steps: list[Step], device: str) -> None:
-    work = list(map(_work, steps))
-    if len(steps) > _MOST_STEPS or sum(work) > _MOST_ELEMENTS.get(device, _MOST_ELEMENTS["cpu"]):
-        raise TooLarge(
-            f"{len(steps):,} steps with the work of {sum(work):,} elements lead to an operand"
-        )

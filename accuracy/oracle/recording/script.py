@@ -180,7 +180,7 @@ def _copy(tensor: Tensor) -> Tensor:
 def _all_tensors() -> Iterator[Tensor]:
     for x in gc.get_objects():
         if issubclass(type(x), Tensor) and not torch.nn.parameter.is_lazy(x):
-            plain = internals.unwrap(x) is x and internals.has_plain_memory(x)
+            plain = internals.has_plain_memory(x) and internals.unwrap(x) is x
             if plain and not internals.is_symbolic_zero(x):
                 yield x
 
