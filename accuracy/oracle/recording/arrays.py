@@ -60,7 +60,7 @@ def takes_arrays(entrance: F) -> F:
             return entrance(*args, **options)
         tensors = {id(x): _converted(x) for x in leaves if _is_numeric(x)}
         inputs, named = internals.tree_unflatten([tensors.get(id(x), x) for x in leaves], spec)
-        changed = {
+        changed: dict[str, Any] = {
             k: _on_arrays(options[k], dtypes) for k in ("backend", "backends") if k in options
         }
         changed |= {"kwargs": named} if keywords else {}
