@@ -1,7 +1,8 @@
 """Keeping a second run from repeating what a test does outside its process.
 
 Files that it writes through Python go to a scratch folder, from which it also reads them back. It
-may start no program but a compiler, and open no connection or database. Compilers keep their caches as usual.
+may open no connection or database, and start no program but a compiler. Compilers keep their
+caches as usual.
 """
 
 from __future__ import annotations
@@ -108,9 +109,8 @@ class Shield:
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event in _PROGRAMS:
-            if event == "subprocess.Popen" and _TOOLS.fullmatch(
-                os.path.basename(os.fsdecode(args[0]))
-            ):
+            program = os.fsdecode(args[0]) if event == "subprocess.Popen" else ""
+            if _TOOLS.fullmatch(os.path.basename(program)):
                 return
             caller = _caller()
             if caller is None or caller.f_code.co_filename.startswith(_PACKAGES):
