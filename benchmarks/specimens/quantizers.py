@@ -532,3 +532,17 @@ faulty(
     partial(quantized_linear, of_x=ties_away, of_w=ties_away),
     *LINEAR,
 )
+
+
+def runs_row_scales() -> bool:
+    """Some CPUs and releases of torch take only one scale for a tensor."""
+    ones = torch.ones(16, 16)
+    try:
+        scaled_mm(ones.to(E4M3), ones.to(E4M3), *torch.ones(2, 16, 1))
+    except RuntimeError:
+        return False
+    return True
+
+
+if not runs_row_scales():
+    KERNELS[:] = [kernel for kernel in KERNELS if scaled_mm not in (kernel.fn, kernel.kernel)]

@@ -204,5 +204,6 @@ def test_a_scaled_product_must_use_its_float32_scales(dtype, factor):
         return torch._scaled_mm(a, b.T, scale * factor, scale, out_dtype=dtype)
 
     inputs = X.to(E4M3), normal(48, 256, seed=1).to(E4M3), torch.tensor(0.31)
-    result = compare(fn, *inputs, backends={"it": fn(*inputs, factor)})
-    assert [m.ok for m in result.values()] == [True, False]
+    sound = (inputs[0].float() @ inputs[1].float().T * inputs[2] * inputs[2]).to(dtype)
+    result = compare(fn, *inputs, backends={"sound": sound, "off": fn(*inputs, factor)})
+    assert (result["sound"].ok, result["off"].ok) == (True, False)

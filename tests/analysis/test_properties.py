@@ -13,6 +13,8 @@ from benchmarks.specimens import KERNELS
 from benchmarks.specimens.parts import F32, F64
 
 SOUND = [kernel for kernel in KERNELS if not kernel.cause]
+#: A quantizer's casts are its meaning, so an upcast makes it another function.
+UNQUANTIZED = [kernel for kernel in KERNELS if kernel.kind != "quantized"]
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +34,7 @@ def is_accepted(fn, inputs, backend):
 
 def with_a_fault(output, generator):
     """Up to eight elements in a row, the first of them large, are lost, negated or doubled."""
-    flat = output.flatten().clone()
+    flat = (output.float() if output.dtype == torch.float8_e4m3fn else output).flatten().clone()
     sizes = flat.to(torch.complex128).abs().nan_to_num(0, 0)
     if not sizes.any():
         return None
@@ -42,19 +44,19 @@ def with_a_fault(output, generator):
     )
     run = flat[large[start] :][: length + 1]
     run.copy_(run * (0 if flat.dtype == torch.bool else (0, -1, 2)[kind]))
-    return flat.view(output.shape)
+    return flat.view(output.shape).to(output.dtype)
 
 
 @pytest.mark.parametrize("seed", range(len(SOUND)), ids=[kernel.name for kernel in SOUND])
 def test_a_gross_local_fault_never_passes(seed):
     kernel = SOUND[seed]
     inputs = kernel.inputs(seed)
-    output = with_a_fault(
-        precise(kernel.fn, *inputs).rounded(), torch.Generator().manual_seed(seed)
-    )
+    true = precise(kernel.fn, *inputs)
+    first, *others = (x.rounded() for x in (true if isinstance(true, tuple) else [true]))
+    output = with_a_fault(first, torch.Generator().manual_seed(seed))
     if output is None:
         pytest.skip("the true values are all zero or infinite")
-    assert not is_accepted(kernel.fn, inputs, output)
+    assert not is_accepted(kernel.fn, inputs, (output, *others) if others else output)
 
 
 def passes(kernel, upcast=None):
@@ -72,13 +74,12 @@ def passes(kernel, upcast=None):
 
 
 def test_an_upcast_to_float64_rejects_no_sound_kernel():
-    assert [
-        kernel.name for kernel in SOUND if kernel.dtype != F64 and not passes(kernel, F64)
-    ] == []
+    sound = [kernel for kernel in UNQUANTIZED if not kernel.cause and kernel.dtype != F64]
+    assert [kernel.name for kernel in sound if not passes(kernel, F64)] == []
 
 
 def test_an_upcast_to_float32_rejects_only_sound_kernels_that_work_in_half_precision():
-    halves = [kernel for kernel in SOUND if kernel.dtype.itemsize == 2]
+    halves = [kernel for kernel in UNQUANTIZED if not kernel.cause and kernel.dtype.itemsize == 2]
     assert {kernel.name.partition(" [")[0] for kernel in halves if not passes(kernel, F32)} == {
         "a rounded third",
         "argmax of a product",
@@ -90,7 +91,7 @@ def test_an_upcast_to_float32_rejects_only_sound_kernels_that_work_in_half_preci
 
 
 def test_an_upcast_lets_hardly_a_faulty_kernel_through():
-    faulty = [kernel for kernel in KERNELS if kernel.cause and kernel.dtype != F64]
+    faulty = [kernel for kernel in UNQUANTIZED if kernel.cause and kernel.dtype != F64]
     lost = {
         kernel
         for kernel, upcast in itertools.product(faulty, (F32, F64))

@@ -179,10 +179,13 @@ def test_a_triton_quantizer_at_full_size(kernels):
 
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "float8_tensor", "int4_group128_affine"])
 def test_a_compiled_quantizer_at_full_size(name):
+    if name.endswith("affine") and torch.__version__ < "2.13":
+        pytest.skip("this release cannot trace an affine format as one graph")
+
     def fn(x):
         return accuracy.floats.quantize(x, name).dequantize()
 
     x = normal(4096, 4096).to(BRAIN)
     result = accuracy.compare(fn, x, backends={"compiled": "inductor", "skips": torch.clone})
     assert [m.verdict for m in result.values() if not m.ok] == ["inaccurate"], str(result)
-    assert result["compiled"].ok
+    assert result["compiled"].ok, result["compiled"].reason

@@ -36,7 +36,8 @@ def nudged(x, steps):
         (lambda y: y.flip(0), "wrong", "unrelated"),
         (lambda y: y.masked_fill(torch.arange(500) == 7, math.nan), "wrong", "NaN or infinity"),
         (lambda y: y[1:], "wrong", "shape"),
-        (lambda y: y.half(), "wrong", "dtype"),
+        (lambda y: y.half(), "inaccurate", "float16"),
+        (lambda y: y.int(), "wrong", "dtype"),
     ],
 )
 def test_each_verdict_and_its_reason(change, verdict, reason):

@@ -12,6 +12,7 @@ import accuracy
 from accuracy import floats, internals
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.tiles.tiling import Tiling
+from benchmarks.specimens.quantizers import runs_row_scales
 from tests.oracle.test_tiles import tiles_of
 
 aten = torch.ops.aten
@@ -90,7 +91,8 @@ def test_tensor_and_row_scales(recipe, version, device):
     a, b, bias = codes(M, K), codes(N, K), torch.randn(N).to(BRAIN)
     left, right = (scales(M, 1), scales(1, N)) if recipe == "RowWise" else (scales(), scales())
     expected = a.double() @ b.double().T * left.double() * right.double() + bias.double()
-    check(fn, [a, b, left, right, bias], expected, device)
+    runs = (recipe, version) == ("TensorWise", 1) or runs_row_scales()
+    check(fn, [a, b, left, right, bias], expected, device, runs=runs)
 
 
 @on_each_device
@@ -251,7 +253,8 @@ def test_a_cpu_divides_by_the_scale_of_the_result():
     assert torch.equal(
         accuracy.precise(fn, a, b.T, one, one, casts="ignore").value, a.double() @ b.double().T / 4
     )
-    assert accuracy.compare(fn, a, b.T, one, one, backends=["eager"]).ok
+    # oneDNN's kernel, which some CPUs run, gets a code in a few hundred wrong.
+    assert accuracy.compare(fn, a, b.T, one, one)["eager"].correctly_rounded > 0.98
 
 
 def test_scales_of_the_wrong_shape_are_named():
