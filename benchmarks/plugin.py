@@ -27,13 +27,13 @@ import pytest, torch, torch.nn.functional as F
 def x():
     return torch.randn(128, 512)
 
-@pytest.mark.parametrize("case", range(2000))
+@pytest.mark.parametrize("case", range(1000))
 def test_of_a_small_kernel(x, case):
     centred = x - x.mean(-1, keepdim=True)
     normed = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + 1e-5)
     torch.testing.assert_close(normed, F.layer_norm(x, (512,)))
 
-@pytest.mark.parametrize("case", range(2000))
+@pytest.mark.parametrize("case", range(1000))
 def test_that_does_nothing(case):
     pass
 """
