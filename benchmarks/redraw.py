@@ -43,7 +43,7 @@ def main() -> None:
         for name in (*others, first):
             times[name, dtype] = seconds(partial(setattr, explorer.function, "value", name))
             assert not explorer.status.value, explorer.status.value
-    median, click = statistics.median(times.values()), seconds(explorer.columns[30].click)
+    median, click = statistics.median(times.values()), seconds(partial(explorer.cells.click, 0, 30))
     slow = {key: each for key, each in times.items() if each > TARGET_SECONDS}
     print(f"baseline {baseline:.2f} s; median {median:.2f} s ({median / baseline:.1f} times)")
     print(f"a click {click:.2f} s")

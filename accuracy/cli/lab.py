@@ -44,6 +44,8 @@ def command(
         *(sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1"),
         f"--ServerApp.root_dir={folder.resolve()}",
         "--LabApp.default_url=/lab/tree/01-start.ipynb",
+        # By default a widget's upload of over 10 MB closes the connection, without a word.
+        f"--ServerApp.tornado_settings={{'websocket_max_message_size': {500 * 2**20}}}",
         "--allow-root",  # Containers have no other user.
         *([f"--port={port}", "--ServerApp.port_retries=0"] if port else []),
         *([] if browser else ["--no-browser"]),

@@ -11,7 +11,7 @@ import difflib
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, reduce
 from importlib import import_module
 from pathlib import Path
@@ -27,11 +27,12 @@ _VARIABLES = ("x", "y", "z")
 _REFERENCE = re.compile(r"(?P<home>[\w.]+|.+\.py):(?P<name>[A-Za-z_][\w.]*)")
 
 
-def parse_function(text: str) -> Callable[..., Any]:
+def parse_function(text: str, own: Mapping[str, Any] | None = None) -> Callable[..., Any]:
     """The function that `text` names or spells out.
 
     It is a name in torch (`gelu`, `torch.special.ndtr`), an expression in x, y and z, a lambda,
-    or a reference such as `package.module:name` or `kernels.py:name`.
+    or a reference such as `package.module:name` or `kernels.py:name`. `own` holds more names,
+    such as a notebook's. Only a function that was defined there hides one of torch's.
 
     >>> parse_function("1 + exp(x)")(torch.zeros(1))
     tensor([2.])
@@ -46,15 +47,21 @@ def parse_function(text: str) -> Callable[..., Any]:
             f"{text!r} is not a function; write a name such as gelu, an expression such as "
             "(1 - cos(x)) / x**2, or file.py:name"
         ) from error
-    free = _free_names(tree)
-    for name in sorted(free - {*_VARIABLES, *_namespace(), *vars(builtins)}):
-        close = difflib.get_close_matches(name, _namespace(), n=3)
-        advice = f"did you mean {' or '.join(close)}?" if close else "the variables are x, y and z"
-        raise AccuracyError(f"{name!r} is not a torch function; {advice}")
+    free, names = _free_names(tree), dict(_namespace())
+    for name in free.intersection(own := own or {}):
+        if name not in names or getattr(own[name], "__module__", "") == "__main__":
+            names[name] = own[name]
+    if not any(isinstance(x, ast.Call) and ast.unparse(x.func) == "t" for x in ast.walk(tree)):
+        names = {name: x for name, x in names.items() if x is not torch.t}  # it means a variable
+    for name in sorted(free - {*_VARIABLES, *names, *vars(builtins)}):
+        close = difflib.get_close_matches(name, _namespace(), n=3) if len(name) > 1 else []
+        if not close:
+            raise AccuracyError(f"{name!r} is not known here; the variables are x, y and z")
+        raise AccuracyError(f"{name!r} is not a torch function; did you mean {' or '.join(close)}?")
     variables = [name for name in _VARIABLES if name in free]
     source = f"lambda {', '.join(variables)}: ({text}\n)" if variables else text
     try:
-        found = eval(compile(source, "<expression>", "eval"), dict(_namespace()))
+        found = eval(compile(source, "<expression>", "eval"), names)
     except (Exception, SystemExit) as error:
         raise AccuracyError(f"cannot evaluate {text!r}: {describe(error)}") from error
     if variables or isinstance(tree, ast.Lambda):
@@ -84,7 +91,7 @@ def _namespace() -> dict[str, Any]:
     constants = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
     for name in ("float", "int", "bool", "range"):  # Python's own
         names.pop(name, None)
-    return names | constants | {"torch": torch, "F": F, "math": math}
+    return names | constants | {"ln": torch.log, "torch": torch, "F": F, "math": math}
 
 
 def _load(home: str, name: str) -> Any:

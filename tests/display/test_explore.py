@@ -3,6 +3,7 @@
 import gzip
 import html
 import re
+import types
 from datetime import UTC, datetime
 
 import mpmath
@@ -11,8 +12,11 @@ import torch
 
 import accuracy
 from accuracy import AccuracyError
+from accuracy.display.explore import functions
+from accuracy.display.explore.logs import LogExplorer
 from accuracy.display.explore.point import bit_fields
 from accuracy.display.notebook import sample
+from accuracy.logs import Failure, Failures
 
 
 @pytest.fixture
@@ -32,6 +36,16 @@ def point(explorer):
     rows = re.findall(r"<tr>(.*?)</tr>", explorer.point.value)
     cells = [[re.sub("<.*?>", "", c) for c in re.findall(r"<t[hd].*?</t[hd]>", r)] for r in rows]
     return {html.unescape(name): rest for name, *rest in cells}
+
+
+def enter(box):
+    """What the browser sends for the Enter key."""
+    box._handle_custom_msg({"event": "submit"}, [])
+
+
+def upload(explorer, content):
+    file = {"name": "ci.gz", "type": "", "size": len(content), "content": memoryview(content)}
+    explorer.upload.value = (file | {"last_modified": datetime(2024, 1, 1, tzinfo=UTC)},)
 
 
 def is_shown(widget):
@@ -65,7 +79,7 @@ def test_a_point_shows_its_bits_the_truth_the_neighbours_and_the_result(explorer
 
 
 def test_the_picture_follows_each_control(explorer):
-    pictures = [bytes(explorer.image.value)]
+    pictures = [bytes(explorer.screen.image.value)]
     refs = next(box for box in explorer.backends.boxes if box.description == "refs")
     for control, value in (
         (explorer.function, "tanh"),
@@ -78,13 +92,13 @@ def test_the_picture_follows_each_control(explorer):
     ):
         control.value = value
         assert explorer.status.value == ""
-        pictures.append(bytes(explorer.image.value))
+        pictures.append(bytes(explorer.screen.image.value))
     assert len(set(pictures)) == len(pictures)
     assert {"input x", "input y", "eager", "refs"} <= set(point(explorer))
 
 
 def test_zooming_keeps_the_point_and_zooming_out_returns(explorer):
-    explorer.columns[70].click()
+    explorer.cells.click(0, 70)
     picked, sizes = point(explorer)["input x"], [len(explorer.sweep.inputs)]
     for _ in range(3):
         press(explorer, "Zoom in")
@@ -137,7 +151,7 @@ def test_a_comparison_offers_only_pictures_that_it_has():
     for kind in explorer.kind.options:
         explorer.kind.value = kind
         assert explorer.status.value == ""
-        assert is_shown(explorer.image)
+        assert is_shown(explorer.screen)
 
 
 def test_a_survey_is_filtered_and_the_chosen_row_opens():
@@ -157,12 +171,10 @@ def test_a_survey_is_filtered_and_the_chosen_row_opens():
 
 def test_a_pasted_or_uploaded_log_is_listed_and_replayed():
     path = sample("failing-tests.log")
-    explorer = accuracy.explore().children[1]
+    explorer = LogExplorer()
     explorer.text.value = "all 12 tests passed"
     assert "no numerical failure" in explorer.notes.value.lower()
-    content = gzip.compress(path.read_bytes())
-    file = {"name": "ci.gz", "type": "", "size": len(content), "content": memoryview(content)}
-    explorer.upload.value = (file | {"last_modified": datetime.now(UTC)},)
+    upload(explorer, gzip.compress(path.read_bytes()))
     assert len(explorer.failures) == len(accuracy.read_log(path)) > 0
     row = next(k for k, each in enumerate(explorer.failures) if each.sample_index is not None)
     explorer.rows.buttons[row].click()
@@ -174,3 +186,97 @@ def test_a_pasted_or_uploaded_log_is_listed_and_replayed():
 def test_what_cannot_be_explored_is_refused(given):
     with pytest.raises(AccuracyError, match="pass a"):
         accuracy.explore(given)
+
+
+def test_enter_reads_an_edited_file_again(explorer, tmp_path):
+    (file := tmp_path / "kern.py").write_text("def f(x):\n    return x * 2")
+    explorer.low.value, explorer.high.value = "1", "1"
+    explorer.expression.value = f"{file}:f"
+    assert point(explorer)["eager"][0] == "2.0"
+    file.write_text("def f(x):\n    return x * 3")
+    enter(explorer.expression)
+    assert point(explorer)["eager"][0] == "3.0"
+
+
+def test_enter_returns_from_a_listed_function_to_the_typed_one(explorer):
+    explorer.low.value, explorer.high.value = "4", "4"
+    explorer.expression.value = "x * 3"
+    explorer.function.value = "sqrt"
+    assert point(explorer)["eager"][0] == "2.0"
+    enter(explorer.expression)
+    assert point(explorer)["eager"][0] == "12.0"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_point_stays_through_zooming_in_and_all_the_way_out(explorer, dtype):
+    explorer.dtype.value = dtype
+    explorer.cells.click(0, 70)
+    picked = point(explorer)["input x"]
+    press(explorer, "Zoom in")
+    press(explorer, "Zoom out")
+    assert (explorer.status.value, point(explorer)["input x"]) == ("", picked)
+
+
+def test_a_click_on_a_map_picks_a_point_in_that_quadrant(explorer):
+    explorer.function.value = "hypot(x, y)"
+    rows, columns = explorer.cells.shape
+    for down, across, signs in ((0.25, 0.8, [True, True]), (0.6, 0.25, [False, False])):
+        explorer.cells.click(int(down * rows), int(across * columns))
+        assert [float(point(explorer)[f"input {name}"][0]) > 0 for name in "xy"] == signs
+
+
+def test_a_mistake_stays_when_the_picture_is_changed(explorer):
+    explorer.expression.value = "gelo(x)"
+    explorer.kind.value = "binades"
+    assert "did you mean gelu" in explorer.status.value
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"), [("x^2", "write x**2"), ("exp(t)", "the variables are x, y and z")]
+)
+def test_a_habit_from_mathematics_gets_its_remedy(explorer, text, remedy):
+    explorer.expression.value = text
+    assert remedy in explorer.status.value
+
+
+def test_ln_and_the_notebooks_own_functions_are_known(explorer, monkeypatch):
+    names = {"__name__": "__main__", "log": "a CI log", "x": 5}
+    exec("def mine(x): return x + 2\ndef gelu(x): return x + 3", names)
+    monkeypatch.setattr(functions, "get_ipython", lambda: types.SimpleNamespace(user_ns=names))
+    explorer.low.value, explorer.high.value = "1", "1"
+    for text, value in (("ln(x)", 0), ("mine", 3), ("gelu", 4), ("mine(x) + log(x)", 3)):
+        explorer.expression.value = text
+        assert (explorer.status.value, float(point(explorer)["eager"][0])) == ("", value)
+    exec("def mine(x): return x + 7", names)
+    enter(explorer.expression)
+    assert float(point(explorer)["eager"][0]) == 8
+
+
+def test_the_same_log_can_be_uploaded_again_or_read_by_its_path():
+    explorer, path = LogExplorer(), sample("failing-tests.log")
+    upload(explorer, path.read_bytes())
+    press(explorer, "Read")
+    assert len(explorer.failures) == 8
+    explorer.text.value = "all 12 tests passed"
+    upload(explorer, path.read_bytes())
+    assert len(explorer.failures) == 8
+    explorer.path.value = str(path.with_name("missing.log"))
+    assert "missing.log" in explorer.status.value
+    explorer.path.value = str(path)
+    assert len(explorer.failures) == 8
+
+
+def test_clicks_that_waited_do_not_page_past_either_end():
+    explorer = accuracy.explore(Failures(tuple(Failure(test=f"t{k}") for k in range(22))))
+    for button, page in ((explorer.rows.forth, "21 to 22"), (explorer.rows.back, "1 to 10")):
+        for _ in range(3):
+            button.click()
+        assert f">{page} of 22" in explorer.rows.count.value
+
+
+def test_a_row_shows_both_distances_and_is_live_only_if_it_can_be_replayed():
+    own = Failure(test="test_mine", ref_distance=0.125, torch_distance=0.375)
+    explorer = accuracy.explore(Failures((own, Failure(op="exp", dtype="float32"))))
+    assert [button.disabled for button in explorer.rows.buttons[:2]] == [True, False]
+    assert "names no operator" in explorer.rows.buttons[0].tooltip
+    assert re.search(">0.125<.*>0.375<", explorer.rows._texts[0].value)

@@ -10,6 +10,7 @@ import ipywidgets as widgets
 
 from accuracy.display.explore.functions import FunctionExplorer
 from accuracy.display.explore.logs import LogExplorer
+from accuracy.display.explore.panel import Sections
 from accuracy.display.explore.results import ResultExplorer
 from accuracy.display.explore.surveys import SurveyExplorer
 from accuracy.display.explore.sweeps import SweepExplorer
@@ -32,7 +33,7 @@ def explore(result: Any = None) -> widgets.Widget:
     ('Function', 'Log')
     """
     if result is None:
-        return widgets.Tab([FunctionExplorer(), LogExplorer()], titles=("Function", "Log"))
+        return Sections({"Function": FunctionExplorer, "Log": LogExplorer})
     if isinstance(result, str) and "\n" in result:
         return LogExplorer(result)
     if isinstance(result, str | os.PathLike):

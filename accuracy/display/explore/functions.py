@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
+from IPython import get_ipython
 
 from accuracy.display.explore.panel import BackendBoxes, labelled, line
 from accuracy.display.explore.sweeps import SweepExplorer
+from accuracy.errors import AccuracyError
 from accuracy.floats import FORMATS
 from accuracy.inputs.expressions import parse_function
 from accuracy.studies.sweep.result import Sweep
@@ -48,12 +51,20 @@ class FunctionExplorer(SweepExplorer):
         )
         self.on_change([self.function, self.dtype, *self.backends.boxes], self.refresh, "Sweeping…")
         self.on_change([self.expression], self._use_typed, "Sweeping…")
+        self.on_enter(self.expression, self._use_again, "Sweeping…")
         self.action(self.refresh)()
 
     def _use_typed(self) -> None:
         if self.expression.value.strip():
-            self.function.value = _TYPED
+            self.function.value, self._swept = _TYPED, ()
             self.refresh()
+
+    def _use_again(self) -> None:
+        """Unless it is in view, and reads no file or name that may have changed."""
+        words = set(re.findall(r"\w+|:", self.expression.value)) - {"x", "y", "z"}
+        in_view = self.function.value == _TYPED and self.sweep is not None
+        if not in_view or words & {":", *_notebook_names()}:
+            self._use_typed()
 
     def sweep_between(self, low: float | None, high: float | None) -> Sweep:
         text = self.expression.value if self.function.value == _TYPED else self.function.value
@@ -61,16 +72,23 @@ class FunctionExplorer(SweepExplorer):
         if asked == self._swept and self._covers(low, high):
             return super().sweep_between(low, high)
         self._swept = ()
-        self.fn = self._given if self.function.value == _GIVEN else parse_function(text)
+        own = _notebook_names() if self.function.value == _TYPED else {}
+        self.fn = self._given if self.function.value == _GIVEN else parse_function(text, own)
         assert self.fn is not None
-        self._whole = sweep(
-            self.fn,
-            self.dtype.value,
-            backends=self.backends.chosen,
-            low=low,
-            high=high,
-            samples=_MOST_IN_FLOAT64 if self.dtype.value == "float64" else _MOST_INPUTS,
-        )
+        try:
+            self._whole = sweep(
+                self.fn,
+                self.dtype.value,
+                backends=self.backends.chosen,
+                low=low,
+                high=high,
+                samples=_MOST_IN_FLOAT64 if self.dtype.value == "float64" else _MOST_INPUTS,
+            )
+        except AccuracyError as error:
+            if "^" in text and re.search(r"xor|\^:", str(error)):
+                power = text.replace("^", "**")
+                raise AccuracyError(f"in Python ^ is not a power; write {power}") from error
+            raise
         self._swept = asked
         return self._whole
 
@@ -82,3 +100,8 @@ class FunctionExplorer(SweepExplorer):
         return (last.low is None or (low is not None and low >= last.low)) and (
             last.high is None or (high is not None and high <= last.high)
         )
+
+
+def _notebook_names() -> dict[str, Any]:
+    shell = get_ipython()
+    return shell.user_ns if shell else {}

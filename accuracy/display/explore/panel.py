@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,9 +29,19 @@ _STYLE = """<style>
   border-bottom: 1px solid var(--jp-border-color2, #ddd) }
 .accuracy-row > * { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
 .accuracy .accuracy-choose { font-size: 12px; line-height: 23px }
-.accuracy .accuracy-column { background: none; box-shadow: none !important; border-radius: 0;
-  outline: none !important; cursor: crosshair }
-.accuracy .accuracy-column:hover { background: #0072b230 }
+.accuracy .accuracy-frame { position: relative; display: block; overflow: visible }
+.accuracy-frame > img { display: block }
+.accuracy .accuracy-cells { position: absolute; margin: 0; overflow: visible }
+.accuracy .accuracy-cells > div { display: grid; grid-template-columns: inherit;
+  grid-auto-rows: 1fr; width: 100%; height: 100% }
+.accuracy .accuracy-cells > div > button { all: unset; font-size: 0; line-height: 0;
+  cursor: crosshair; box-shadow: none !important; outline: none !important }
+.accuracy .accuracy-cells > div > button:hover { background: #0072b240 }
+/* Hidden buttons are no stops for the Tab key. */
+@media (hover: hover) { .accuracy-cells:not(:hover) > div { visibility: hidden } }
+.accuracy .accuracy-sections button { width: auto; padding: 0 18px }
+.accuracy .accuracy-sections button.mod-active { font-weight: 600;
+  box-shadow: inset 0 -3px var(--jp-brand-color1, #0072b2) }
 </style>"""
 
 
@@ -72,6 +82,11 @@ class Panel(widgets.VBox):
         for control in controls:
             control.observe(self.action(work, doing), "value")
 
+    def on_enter(self, box: widgets.Text, work: Callable[[], object], doing: str = "") -> None:
+        """Even if the text is unchanged. A change of it arrives after this event, not before."""
+        callback = self.action(work, doing)
+        box.on_msg(lambda _, content, __: content.get("event") == "submit" and callback())
+
     @contextmanager
     def _working(self, doing: str) -> Iterator[None]:
         self._busy, self.status.value = True, note(doing)
@@ -86,6 +101,32 @@ class Panel(widgets.VBox):
             problem = "Interrupted."
         finally:
             self._busy, self.status.value = False, note(problem, "accuracy-error")
+
+
+class Sections(Panel):
+    """One of several widgets at a time, each made when it is first chosen.
+
+    It stands in for `widgets.Tab`, which can stop answering once the page is reloaded.
+    """
+
+    def __init__(self, makers: Mapping[str, Callable[[], widgets.Widget]]) -> None:
+        super().__init__()
+        self.titles, self._makers = tuple(makers), makers
+        self.made: dict[str, widgets.Widget] = {}
+        self.choice = widgets.ToggleButtons(options=self.titles, layout={"margin": "0 0 6px"})
+        self.choice.add_class("accuracy-sections")
+        self.on_change([self.choice], self._switch, "Opening…")
+        self.action(self._switch)()
+
+    def _switch(self) -> None:
+        title = self.choice.value
+        for name, each in self.made.items():
+            show(each, name == title)
+        try:
+            if title not in self.made:
+                self.made[title] = self._makers[title]()
+        finally:
+            self.arrange(self.choice, self.status, *self.made.values())
 
 
 class BackendBoxes(widgets.Box):
@@ -117,7 +158,7 @@ def line(*children: widgets.Widget) -> widgets.Box:
 
 def labelled(kind: type, description: str, width: int, **options: Any) -> Any:
     """A control whose label is never cut short."""
-    layout = {"width": f"{width}px", "margin": "2px 12px 2px 2px"}
+    layout = {"width": f"{width}px", "max_width": "calc(100% - 14px)", "margin": "2px 12px 2px 2px"}
     style = {"description_width": "initial"}
     return kind(description=description, style=style, layout=layout, **options)
 

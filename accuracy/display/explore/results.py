@@ -6,13 +6,10 @@ import html
 from typing import Any
 
 import ipywidgets as widgets
-from matplotlib.figure import Figure
 
+from accuracy.display.explore.clicks import Screen
 from accuracy.display.explore.panel import Panel, labelled, show
 from accuracy.display.plots import kinds_of, plot
-from accuracy.display.plots.canvas import png
-
-_DPI = 125
 
 
 class ResultExplorer(Panel):
@@ -22,8 +19,8 @@ class ResultExplorer(Panel):
         super().__init__()
         self.table = widgets.HTML()
         self.kind = labelled(widgets.Dropdown, "Picture", 220)
-        self.image = widgets.Image()
-        self.arrange(self.table, self.kind, self.status, self.image)
+        self.screen = Screen()
+        self.arrange(self.table, self.kind, self.status, self.screen)
         self.on_change([self.kind], self._draw, "Drawing…")
         self.present(result)
 
@@ -41,16 +38,8 @@ class ResultExplorer(Panel):
         self._draw()
 
     def _draw(self) -> None:
-        show(self.image, False)
-        put(plot(self.result, self.kind.value), self.image)
-        show(self.image, True)
-
-
-def put(figure: Figure, image: widgets.Image) -> None:
-    """Show a figure at its own size, or narrower where there is no room."""
-    image.layout.width, image.layout.max_width = f"{100 * figure.get_figwidth():.0f}px", "100%"
-    image.layout.margin = "0"
-    image.value = png(figure, _DPI)
+        show(self.screen, False)
+        self.screen.put(plot(self.result, self.kind.value))
 
 
 def _as_html(result: Any) -> str:

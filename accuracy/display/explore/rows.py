@@ -12,17 +12,23 @@ from accuracy.display.explore.panel import Panel, line, note, show
 from accuracy.tables import format_cell
 
 _PAGE = 10
-_BUTTON_WIDTH = 68
+_BUTTON_WIDTH, _LEAST_WIDTH = 68, 760
 
 
 class Rows(widgets.VBox):
-    """`columns` gives each column's share of the width. A button calls `choose(key)`."""
+    """`columns` gives each column's share of the width. A button calls `choose(key)`, unless
+    `obstacle(key)` gives a reason why it cannot."""
 
     def __init__(
-        self, panel: Panel, columns: Mapping[str, float], verb: str, choose: Callable[[int], None]
+        self,
+        panel: Panel,
+        columns: Mapping[str, float],
+        verb: str,
+        choose: Callable[[int], None],
+        obstacle: Callable[[int], str] = lambda key: "",
     ) -> None:
         self._template = " ".join(f"minmax(0, {share}fr)" for share in columns.values())
-        self._choose = choose
+        self._choose, self._obstacle = choose, obstacle
         self._keys: Sequence[int] = ()
         self._cells: Callable[[int], Sequence[object]] = lambda key: ()
         self._start, self._chosen = 0, -1
@@ -41,7 +47,9 @@ class Rows(widgets.VBox):
         self.count = widgets.HTML(layout={"margin": "0 8px"})
         self.back = panel.button("Previous", partial(self._turn, -_PAGE))
         self.forth = panel.button("Next", partial(self._turn, _PAGE))
-        super().__init__([header, *self._lines, line(self.back, self.forth, self.count)])
+        table = widgets.VBox([header, *self._lines], layout={"min_width": f"{_LEAST_WIDTH}px"})
+        scrolled = widgets.VBox([table], layout={"overflow": "auto"})
+        super().__init__([scrolled, line(self.back, self.forth, self.count)])
 
     def fill(self, keys: Sequence[int], cells: Callable[[int], Sequence[object]]) -> None:
         """Start again with these rows. Only those on the page are ever formatted."""
@@ -49,7 +57,9 @@ class Rows(widgets.VBox):
         self._turn(0)
 
     def _turn(self, rows: int) -> None:
-        self._start += rows
+        # Clicks that waited for a busy kernel arrive although their button is now disabled.
+        if 0 <= self._start + rows < len(self._keys):
+            self._start += rows
         page = self._keys[self._start : self._start + _PAGE]
         for place, row in enumerate(self._lines):
             present = place < len(page)
@@ -57,6 +67,8 @@ class Rows(widgets.VBox):
             self._texts[place].value = self._row(self._cells(page[place])) if present else ""
             chosen = present and page[place] == self._chosen
             self.buttons[place].button_style = "primary" if chosen else ""
+            obstacle = self._obstacle(page[place]) if present else ""
+            self.buttons[place].disabled, self.buttons[place].tooltip = bool(obstacle), obstacle
         end, total = self._start + len(page), len(self._keys)
         self.back.disabled, self.forth.disabled = self._start == 0, end == total
         self.count.value = note(
@@ -64,6 +76,8 @@ class Rows(widgets.VBox):
         )
 
     def _press(self, place: int) -> None:
+        if self._start + place >= len(self._keys):
+            return
         self._chosen = self._keys[self._start + place]
         self._turn(0)
         self._choose(self._chosen)
