@@ -54,7 +54,8 @@ def compare(
     runs = Runs(fn, (inputs, kwargs), chosen, oracle, casts, grad=grad, paths=paths)
     comparison = runs.trial.comparison
     measured = {label: measurement_of(runs, label) for label in comparison}
-    return replace(comparison, measurements=measured, optional=optional_among(backends))
+    optional = optional_among(backends)
+    return replace(comparison, measurements=measured, optional=optional, _trial=runs.trial)
 
 
 def measurement_of(runs: Runs, label: str) -> Measurement:

@@ -230,7 +230,7 @@ class Runs:
             Tiling(program)  # so that a refusal comes before a compiler has run
         runs = {label: self.run(label) for label in self.backends}
         access = {
-            label: Access(ready.run, ready.backend.given)
+            label: Access(ready.run, ready.backend.given, ready)
             for label, ready in self._readies.items()
             if ready.backend.can_rerun
         }

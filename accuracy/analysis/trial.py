@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from accuracy.analysis.needs import least_numerics
 from accuracy.analysis.seeking import causes_of
-from accuracy.backends.running import Run
+from accuracy.backends.running import Ready, Run
 from accuracy.budget import Budget
 from accuracy.budget.emulated import budget_of
 from accuracy.causes.probes import Arguments, Rerun, Subject, can_be_probed
@@ -44,6 +45,8 @@ class Access:
 
     rerun: Rerun | None = None
     kernel: Callable[..., Any] | None = None
+    #: For a script that runs it.
+    ready: Ready | None = None
 
 
 class Trial:
@@ -88,6 +91,17 @@ class Trial:
             spelt_out = run.own_program is not None
             self._budgets[key] = budget_of(program, numerics, run.device, spelt_out=spelt_out)
         return self._budgets[key]
+
+    def under(self, label: str, numerics: Numerics) -> Trial:
+        """The same runs and true values, with another declaration for one backend."""
+        if numerics == self.runs[label].numerics:
+            return self
+        other = copy.copy(self)
+        vars(other).pop("comparison", None)
+        other.runs = {**self.runs, label: replace(self.runs[label], numerics=numerics)}
+        other.verdicts = {name: x for name, x in self.verdicts.items() if name != label}
+        other.summaries = dict(self.summaries)
+        return other
 
     def _hearings(
         self,

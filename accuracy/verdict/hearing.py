@@ -215,8 +215,9 @@ class Hearing:
 
     # The budget
 
-    def weigh(self, tile: Tile, truth: Precise, budget: Budget, place: int) -> None:
-        """`budget` is the tile's own, among whose outputs this one has that `place`."""
+    def weigh(self, tile: Tile, truth: Precise, budget: Budget, place: int) -> Tensor | None:
+        """`budget` is the tile's own, among whose outputs this one has that `place`. Returns the
+        errors of floats, in deviations."""
         self._weighed.add(tile)
         actual = self._to_judge(tile, truth)[0]
         if self.ref.is_discrete:
@@ -232,7 +233,7 @@ class Hearing:
             )
         if self.ref.is_discrete:
             self._weigh_integers(tile, actual, truth, allowance)
-            return
+            return None
         if self.ref.dtype.itemsize == 1 or self._is_pure_cast:
             self._check_codes(tile, actual, truth, allowance)
 
@@ -241,10 +242,40 @@ class Hearing:
             return found.noise if found else 0.0
 
         eager = None if self.eager is None else tile.of(self.eager)
-        self._weighing.add(tile, actual, truth, allowance, eager, noise)
+        scores = self._weighing.add(tile, actual, truth, allowance, eager, noise)
         if (unquantized := budget.unquantized(place)) is not None:
             self._skipping.add(actual, truth.value, unquantized)
         self._free = self._weighing.free
+        return scores
+
+    def ratios(self, tile: Tile, truth: Precise, budget: Budget, place: int) -> Tensor:
+        """Looks and weighs, and gives each error over its limit. That is inf where a test fails
+        that has no degrees, and NaN where a verdict would be `undecided`."""
+        self.look(tile, truth)
+        if (scores := self.weigh(tile, truth, budget, place)) is None:
+            ratios = (self._ulp_errors(tile.of(self.actual), truth) > 0).double()
+            outright = [self._beyond]
+        else:
+            ratios, outright = scores / ELEMENT_LIMIT, [self._miscoded]
+        for failures in outright:
+            ratios = failures.marked(tile, ratios)
+        doubtful = truth.tied and scores is not None
+        unmodelled = self._gap or (scores is not None and self._weighing.unmodelled)
+        if doubtful or (unmodelled and not self._is_one_step()):
+            ratios = ratios.masked_fill(ratios > 1, math.nan)
+        ratios = self._special.marked(tile, ratios)
+        return ratios.masked_fill(~truth.known.to(ratios.device), math.nan)
+
+    def limits(self, tile: Tile, truth: Precise, budget: Budget, place: int) -> Tensor | None:
+        """The largest error that each float of a tile may have; NaN where there is no budget."""
+        if self.ref.is_discrete:
+            return None
+        actual = tile.of(self.actual)
+        allowance = budget.following(place, actual, truth.value)[1]
+        limits = self._weighing.limits(actual, truth, allowance).clamp(min=self.atol)
+        lacking = allowance.deviation.isnan().any(-1) | bool(allowance.gap)
+        lacking &= not self._is_one_step()
+        return limits.masked_fill(lacking | ~truth.value.isfinite().to(limits.device), math.nan)
 
     @functools.cached_property
     def _weighing(self) -> Weighing:

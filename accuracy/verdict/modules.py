@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, overload
 
 from accuracy.gate import OK
@@ -47,6 +47,8 @@ class ModuleCall:
     shared: bool = False
     #: They are sought only where the verdict is not ok.
     causes: Deferred[tuple[Cause, ...]] = Deferred(tuple)  # noqa: RUF009
+    #: For the explorer: words for each tensor that it made, the worst first, and its trial.
+    _trials: Mapping[str, Callable[[], Any]] = field(default_factory=dict, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -69,7 +71,7 @@ class ModuleCall:
         return f"the backward pass of {name}" if self.direction == "backward" else name
 
     def __getstate__(self) -> dict[str, Any]:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)} | {"_trials": {}}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,11 +96,14 @@ class Modules(Sequence[ModuleCall]):
         cells = [[getattr(row, name) for name in _COLUMNS] for row in self]
         return pd.DataFrame(cells, columns=list(_COLUMNS))
 
-    def _title(self) -> str:
+    def tally(self) -> str:
+        """How many calls have each verdict, in words."""
         counts = Counter(row.verdict for row in self)
-        title = f"{len(self)} module calls"
-        title += f": {', '.join(f'{n} {verdict}' for verdict, n in counts.items())}" * bool(self)
-        return title + f". The {_MOST_SHOWN} that matter most:" * (len(self) > _MOST_SHOWN)
+        verdicts = ", ".join(f"{n} {verdict}" for verdict, n in counts.items())
+        return f"{len(self)} module calls" + f": {verdicts}" * bool(self)
+
+    def _title(self) -> str:
+        return self.tally() + f". The {_MOST_SHOWN} that matter most:" * (len(self) > _MOST_SHOWN)
 
     def _cells(self) -> list[list[object]]:
         ranked = sorted(self, key=lambda row: (row.ok, -row.error if row.ok else 0))

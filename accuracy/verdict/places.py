@@ -50,6 +50,12 @@ class Failures:
                 self.mask = torch.zeros(self.shape, dtype=torch.bool, device=size.device)
             self.count += int(tile.of(self.mask).copy_(size > limit).count_nonzero())
 
+    def marked(self, tile: Tile, values: Tensor) -> Tensor:
+        """A tile's values, with inf at the elements that fail."""
+        if self.mask is None:
+            return values
+        return values.masked_fill(tile.of(self.mask).to(values.device), math.inf)
+
     def where(self) -> str:
         """Words that follow the count of them, if they gather in a part of a large output."""
         if self.mask is None or self.shape.numel() < _LARGE or self.count < 2:

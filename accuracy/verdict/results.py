@@ -200,6 +200,11 @@ class Comparison(Gated):
     inputs: tuple[Any, ...] = ()
     #: The backends that nobody asked for. A file that does not say gets the default one.
     optional: tuple[str, ...] = field(default=(), metadata={"unstated": ("refs",)})
+    #: The runs, for the explorer to look at element by element.
+    _trial: Any = field(default=None, kw_only=True, metadata={"stored": False})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trial": None}
 
     def __getitem__(self, label: str) -> Measurement:
         if label not in self.measurements:

@@ -58,31 +58,45 @@ class Weighing:
         allowance: Allowance,
         eager: Tensor | None,
         noise: Callable[[Tensor], float],
-    ) -> None:
-        """The budget is widened where `eager` is weak. For `noise`, see `Rows.add`."""
+    ) -> Tensor:
+        """Returns each error in deviations. The budget is widened where `eager` is weak. For
+        `noise`, see `Rows.add`."""
         ordinary = eager is None and not allowance.gap and self._suits_one_pass(actual)
         found = self._fused(tile, actual, truth, allowance) if ordinary else None
         scores, signal = found or self._plain(tile, actual, truth, allowance, eager)
-        self.beyond.add(tile, _of_elements(scores), ELEMENT_LIMIT)
+        self.beyond.add(tile, scores := _of_elements(scores), ELEMENT_LIMIT)
 
         def sizes() -> tuple[Tensor, Tensor]:
             true, error, _ = self._errors(actual, truth)
             return true.abs(), error.abs_() * (error > ulp(true, self.format))
 
         self.rows.add(tile, signal, sizes, noise)
+        return scores
+
+    def limits(self, actual: Tensor, truth: Precise, allowance: Allowance) -> Tensor:
+        """The largest error that each element may have."""
+        true, _, counted = self._errors(actual, truth)
+        deviation = self._where_modelled(self._filled(allowance, true).deviation, true, counted)
+        return _of_elements(deviation.maximum(self._floor(true.abs()))) * ELEMENT_LIMIT
+
+    def _filled(self, allowance: Allowance, true: Tensor) -> Allowance:
+        if not (allowance.gap and self.one_step):
+            return allowance
+        step = one_step(true, self.ref.dtype)
+        return Allowance(step.deviation, step.error.common.abs().to(true.device), step.twin - true)
+
+    def _floor(self, size: Tensor) -> Tensor:
+        return size.mul(self.rounding).clamp_(min=self.least)
 
     def _plain(
         self, tile: Tile, actual: Tensor, truth: Precise, allowance: Allowance, eager: Tensor | None
     ) -> Ratios:
         true, error, counted = self._errors(actual, truth)
-        if allowance.gap and self.one_step:
-            step = one_step(true, self.ref.dtype)
-            common = step.error.common.abs().to(true.device)
-            allowance = Allowance(step.deviation, common, step.twin - true)
+        allowance = self._filled(allowance, true)
         size, granted, common = true.abs(), allowance.deviation, allowance.common
         bounded = counted is None and bool(granted.sum().isfinite())
         deviation = granted if bounded else self._where_modelled(granted, true, counted)
-        deviation = deviation.maximum(size.mul(self.rounding).clamp_(min=self.least))
+        deviation = deviation.maximum(self._floor(size))
         if eager is not None:
             theirs = self._errors(eager, truth)[1] / deviation
             wider = excuses.widening(theirs, true, self.is_elementwise)

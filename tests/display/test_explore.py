@@ -146,7 +146,9 @@ def test_a_stored_sweep_opens_at_its_worst_point(tmp_path):
 
 
 def test_a_comparison_offers_only_pictures_that_it_has():
-    explorer = accuracy.explore(accuracy.compare(torch.sum, torch.ones(3, 4)))
+    sections = accuracy.explore(accuracy.compare(torch.sum, torch.ones(3, 4)))
+    sections.choice.value = "Table and pictures"
+    explorer = sections.made["Table and pictures"]
     assert "input" not in explorer.kind.options
     for kind in explorer.kind.options:
         explorer.kind.value = kind

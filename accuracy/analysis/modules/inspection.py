@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -227,6 +227,11 @@ class Inspection:
         finding, call = self.findings[worst], self.outline.transcript.calls[worst.owner]
         returned = (x for x in group if not x.ours.is_inward and x.theirs.dtype.is_floating_point)
         first = next(returned, None)
+        ranked = sorted(group, key=lambda x: (severity(x), self.findings[x].error), reverse=True)
+        made = [x for x in ranked if self.cutter.piece(x, self.hidden).same is None] or ranked
+        trials: dict[str, Callable[[], Trial]] = {}
+        for x in (*[worst] * finding.fails, *made):
+            trials.setdefault(self._words(x), partial(self.trial, x))
         row = ModuleCall(
             call.path,
             call.kind,
@@ -238,6 +243,7 @@ class Inspection:
             *((dtype_name(first.theirs.dtype), *_range(self.read(first))) if first else ()),
             shared=finding.shared,
             causes=partial(self._causes, worst) if finding.fails else (),
+            _trials=trials,
         )
         return row, worst
 

@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from accuracy.backends.registry import backend_names
+from accuracy.display.plots.palette import INK, VERDICTS
 from accuracy.errors import AccuracyError, describe
 
 # Colours are Jupyter's own variables where the theme may be dark.
@@ -22,6 +23,16 @@ _STYLE = """<style>
   border-bottom: 1px solid var(--jp-border-color2, #ddd) }
 .accuracy th, .accuracy-note { color: var(--jp-ui-font-color2, #626b75) }
 .accuracy-title { font-weight: 600; margin-top: 8px; overflow-wrap: anywhere }
+.accuracy-text { overflow-wrap: anywhere }
+.accuracy a { color: var(--jp-content-link-color, #0072b2); text-decoration: underline }
+.accuracy-badge { padding: 0 7px; border-radius: 9px; white-space: nowrap; font-size: 12px;
+  line-height: 18px; display: inline-block; outline: 1px solid #8884 }
+.accuracy-node { display: flex; align-items: center; gap: 6px; height: 24px; white-space: nowrap }
+.accuracy-node > :first-child { flex: 1; overflow: hidden; text-overflow: ellipsis }
+.accuracy-node > :last-child { flex: 0 0 56px; text-align: right; padding-right: 4px }
+.accuracy-node i { display: inline-block; width: 16px; font-style: normal }
+.accuracy-chosen { background: #0072b228; font-weight: 600 }
+.accuracy-element td { overflow-wrap: anywhere }
 .accuracy-error { border-left: 4px solid #c24e00; background: #c24e0018; padding: 4px 10px }
 .accuracy-bits { font-family: var(--jp-code-font-family, monospace); overflow-wrap: anywhere }
 .accuracy-bits span { padding: 0 2px }
@@ -37,6 +48,7 @@ _STYLE = """<style>
 .accuracy .accuracy-cells > div > button { all: unset; font-size: 0; line-height: 0;
   cursor: crosshair; box-shadow: none !important; outline: none !important }
 .accuracy .accuracy-cells > div > button:hover { background: #0072b240 }
+.accuracy .accuracy-cells.accuracy-lines > div > button { cursor: pointer }
 /* Hidden buttons are no stops for the Tab key. */
 @media (hover: hover) { .accuracy-cells:not(:hover) > div { visibility: hidden } }
 .accuracy .accuracy-sections button { width: auto; padding: 0 18px }
@@ -129,6 +141,22 @@ class Sections(Panel):
             self.arrange(self.choice, self.status, *self.made.values())
 
 
+class Slot(widgets.VBox):
+    """Holds one widget at a time. A widget lives until it is closed, and so does its result."""
+
+    def hold(self, widget: widgets.Widget | None) -> None:
+        earlier, self.children = self.children, [widget] if widget else []
+        for each in earlier:
+            _close(each)
+
+
+def _close(widget: widgets.Widget) -> None:
+    for each in getattr(widget, "children", ()):
+        _close(each)
+    for part in filter(None, (widget, widget.layout, getattr(widget, "style", None))):
+        part.close()
+
+
 class BackendBoxes(widgets.Box):
     """A tick box for each backend beside eager, which always runs."""
 
@@ -166,6 +194,14 @@ def labelled(kind: type, description: str, width: int, **options: Any) -> Any:
 def note(text: str, kind: str = "accuracy-note") -> str:
     """Text as HTML that shows exactly that text."""
     return f'<div class="{kind} mathjax_ignore">{html.escape(text)}</div>' if text else ""
+
+
+def badge(verdict: str, word: str = "") -> str:
+    """HTML in a verdict's colour, with its sign and its name, or else with `word` alone."""
+    look = VERDICTS[verdict]
+    ink = "white" if verdict in ("wrong", "error") else INK
+    style, text = f"background:{look.colour};color:{ink}", word or f"{look.marker} {verdict}"
+    return f'<span class="accuracy-badge" style="{style}">{html.escape(text)}</span>'
 
 
 def show(widget: widgets.Widget, visible: bool) -> None:

@@ -1,4 +1,4 @@
-"""One input of a sweep in full: its bits, the true value, the floats around it, each result."""
+"""One input of a sweep, or one element of an output, in full: the true value and each result."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ import mpmath
 import torch
 from torch import Tensor
 
+from accuracy.display.explore.panel import badge, note
 from accuracy.errors import UnknownValueError
 from accuracy.floats import format_of, from_ordinal, round_to, to_ordinal
 from accuracy.oracle.truth.api import precise
 
 if TYPE_CHECKING:
+    from accuracy.analysis.closeup import Element, Reading
+    from accuracy.oracle.truth.result import Precise
     from accuracy.studies.sweep.result import Sweep
 
 _DIGITS = 24
@@ -92,15 +95,65 @@ def _error(ulps: float) -> str:
     return "unknown" if math.isnan(ulps) else "∞: NaN or an infinity on one side only"
 
 
+def _bits(value: Tensor) -> str:
+    if not value.is_floating_point():
+        return ""
+    fields = zip(_FIELD_COLOURS, bit_fields(value), strict=True)
+    return "".join(f'<span style="background:{colour}">{text}</span>' for colour, text in fields)
+
+
+def _shown(value: Tensor) -> str:
+    return repr((value.double() if value.is_floating_point() else value).item())
+
+
 def _row(name: str, value: Tensor, error: str = "") -> str:
-    bits = ""
-    if value.is_floating_point():
-        fields = zip(_FIELD_COLOURS, bit_fields(value), strict=True)
-        bits = "".join(
-            f'<span style="background:{colour}">{text}</span>' for colour, text in fields
-        )
-        value = value.double()
     return (
-        f'<tr><th style="white-space:nowrap">{html.escape(name)}</th><td>{value.item()!r}</td>'
-        f'<td class="accuracy-bits">{bits}</td><td>{error}</td></tr>'
+        f'<tr><th style="white-space:nowrap">{html.escape(name)}</th><td>{_shown(value)}</td>'
+        f'<td class="accuracy-bits">{_bits(value)}</td><td>{error}</td></tr>'
     )
+
+
+def describe_element(element: Element, first: str) -> str:
+    """HTML: the true value, and a few lines for each backend, from the `first` on."""
+    truth = element.truth
+    rows = [("true value", _enclosure(truth))]
+    if truth.dtype.is_floating_point and truth.known.all():
+        nearest = round_to(truth.value.reshape(()).cpu(), truth.dtype)
+        rows.append(("nearest float", _with_bits(nearest)))
+    for label in sorted(element.readings, key=lambda label: label != first):
+        found = element.readings[label]
+        rows.append((label, html.escape(found) if isinstance(found, str) else _reading(found)))
+    body = "".join(f"<tr><th>{html.escape(name)}</th><td>{text}</td></tr>" for name, text in rows)
+    return f'<table class="accuracy-element mathjax_ignore">{body}</table>'
+
+
+def _enclosure(truth: Precise) -> str:
+    if not truth.known.all():
+        return html.escape(f"unknown: {truth.reason}")
+    value, residual, radius = (x.item() for x in (truth.value, truth.residual, truth.radius))
+    text = repr(value)
+    if isinstance(value, float) and residual and math.isfinite(value):
+        text = mpmath.nstr(mpmath.fadd(value, residual, exact=True), _DIGITS)
+    caveat = "" if truth.status in ("bounded", "unknown") else f" ({truth.status})"
+    return f"<b>{text}</b>" + f" ±&nbsp;{radius:.2g}" * bool(radius) + caveat
+
+
+def _with_bits(value: Tensor) -> str:
+    return f'{_shown(value)}<div class="accuracy-bits">{_bits(value)}</div>'
+
+
+def _reading(found: Reading) -> str:
+    ratio, budget = found.ratio, found.budget
+    if math.isnan(ratio):
+        mark = badge("undecided", "cannot be judged")
+    elif math.isinf(ratio):
+        mark = badge("wrong", "no rounding explains it")
+    elif budget is None:
+        mark = badge("within_budget", "rounding explains it" if ratio else "exact")
+    else:
+        share = f"{ratio:.3g}" if not 1 < ratio < 1.01 else "over 1"
+        mark = badge("inaccurate" if ratio > 1 else "within_budget", f"{share} × its budget")
+    figures = [] if budget is None else [f"error {_error(found.ulps).lstrip('+')}"]
+    if budget is not None and not math.isnan(budget):
+        figures.append(f"budget ± {budget:.3g}")
+    return _with_bits(found.value) + note("; ".join(figures)) + mark

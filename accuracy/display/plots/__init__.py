@@ -14,6 +14,7 @@ from accuracy.display.plots import (
     distances,
     distribution,
     grids,
+    hazards,
     heat,
     margins,
     modules,
@@ -52,7 +53,7 @@ _PICTURES: dict[str, dict[str, Drawing]] = {
     "Shrunk": _OF_OUTPUTS,
     "Summary": {"distribution": distribution.error_distribution},
     "Explanation": {"steps": steps.error_by_step, "layers": steps.error_by_layer, **_OF_MODULES},
-    "Watch": {"ranges": modules.ranges_of_watch},
+    "Watch": {"ranges": modules.ranges_of_watch, "hazards": hazards.hazards_by_step},
     "Tolerance": {"margins": margins.tolerance_margins},
     "Stress": {"cases": grids.stress_cases},
     "Survey": {
@@ -86,7 +87,7 @@ def plot(
     - a measurement, or what `shrink` found: "distribution", "position"
     - a summary: "distribution"
     - a tolerance: "margins"
-    - an explanation: "steps", "layers"; what `watch` saw: "ranges"
+    - an explanation: "steps", "layers"; what `watch` saw: "ranges", "hazards"
     - an explanation or a measurement that has modules: "modules" (a port's default), "ranges"
     - a stress run: "cases"; a diff: "changes"
     - a survey: "operators", "verdicts", "rules", "distances"

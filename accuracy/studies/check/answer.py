@@ -64,9 +64,10 @@ def failure_of(search: Search, found: Found) -> CheckFailure:
         measurement = Measurement(label, "error" if attempt.is_fatal else "wrong", attempt.reason)
     else:
         measurement = attempt.trial.comparison[label]
-    return CheckFailure(
-        found.case, tuple(found.arguments[0]), measurement, dict(found.arguments[1])
-    )
+    inputs, kwargs, trial = *found.arguments, attempt.trial
+    if trial and trial.program.borrowed and found.recipe.varies_state:
+        trial = None  # it would read the parameters after they are put back
+    return CheckFailure(found.case, tuple(inputs), measurement, dict(kwargs), _trial=trial)
 
 
 def _still_fails(attempt: Attempt, first: Attempt) -> bool:

@@ -46,6 +46,11 @@ class CheckFailure:
     #: Values for `fn`'s parameters and buffers, by name, if it needs others than their own.
     parameters: dict[str, Tensor] = field(default_factory=dict)
     script: str = ""
+    #: The runs, for the explorer to look at element by element.
+    _trial: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trial": None}
 
     def lines(self) -> list[str]:
         found = self.measurement

@@ -87,6 +87,7 @@ def replay(
         rebuilder.name,
         comparison.inputs,
         comparison.optional,
+        _trial=comparison._trial,
         failure=failure,
         confirmed=proof is not None,
         evidence=_evidence(failure, chosen, proof, agreements),

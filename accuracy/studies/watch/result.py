@@ -69,6 +69,10 @@ class Watch(Gated):
         """In the order in which they were first seen."""
         return list(self._ranges.values())
 
+    def last_step(self, hazard: Hazard) -> int:
+        """The latest step that showed one of the hazards."""
+        return self._hazards[hazard.name, hazard.where][1]
+
     def note(self, hazard: Hazard) -> None:
         """Add a hazard, or count it again."""
         key = hazard.name, hazard.where
@@ -99,13 +103,17 @@ class Watch(Gated):
         columns = [each.name for each in fields(Hazard)]
         return pd.DataFrame(list(map(asdict, self.hazards)), columns=columns)
 
-    def _headline(self) -> str:
+    def headline(self) -> str:
+        """How many hazards were seen, in how many steps."""
         if not (self._ranges or self._hazards):
             return "Nothing was seen: call the model, uncompiled, inside the `with` block."
         count = len(self._hazards)
         found = f"{count or 'No'} hazard{'s' * (count != 1)}"
-        more = f" These are the first {_MOST_SHOWN}." * (count > _MOST_SHOWN)
-        return f"{found} in the {self.watched:,} watched steps of {self.steps:,}.{more}"
+        return f"{found} in the {self.watched:,} watched steps of {self.steps:,}."
+
+    def _headline(self) -> str:
+        more = f" These are the first {_MOST_SHOWN}." * (len(self._hazards) > _MOST_SHOWN)
+        return self.headline() + more
 
     def _rows(self) -> list[list[object]]:
         shown = self.hazards[:_MOST_SHOWN]
