@@ -16,7 +16,7 @@ from accuracy.analysis.scripts import write_script
 from accuracy.analysis.seeking import is_small, small_tile
 from accuracy.analysis.trial import Trial
 from accuracy.errors import AccuracyError
-from accuracy.metrics import ulp_error
+from accuracy.metrics import absolute_error, ulp_error
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.tiled import part_of
@@ -30,7 +30,7 @@ _MOST_SCRIPT_BYTES = 2**23
 # for an unknown one between 1, which passes, and the next, which fails.
 _ONE = 2 * 0x3F80
 _UNKNOWN = _ONE + 1
-_PRECISION = 2.0**-6
+_PRECISION, _LARGEST = 2.0**-6, torch.finfo(torch.bfloat16).max
 
 
 class Ratios:
@@ -46,8 +46,8 @@ class Ratios:
         self.beyond = self.unknown = 0
 
     def add(self, tile: Tile, ratios: Tensor) -> None:
-        sizes = ratios.float().abs().nan_to_num(0, math.inf)
-        codes = ((sizes.view(torch.int32) + 0xFFFF) >> 16) * 2
+        sizes = ratios.abs().clamp(max=_LARGEST).where(~ratios.isinf(), math.inf).float()
+        codes = ((sizes.nan_to_num(0, math.inf).view(torch.int32) + 0xFFFF) >> 16) * 2
         codes = codes.where(~(ratios > 1) | (codes > _ONE), _ONE + 2)
         codes = codes.masked_fill(ratios.isnan(), _UNKNOWN)
         tile.of(torch.from_numpy(self._codes.view(np.int16))).copy_(codes.short())
@@ -89,6 +89,7 @@ class Reading:
     """One backend's result at one element."""
 
     value: Tensor
+    error: float
     ulps: float
     #: The largest error that passes. None for integers, and NaN where it is not known.
     budget: float | None
@@ -175,6 +176,7 @@ class CloseUp:
             value, limits = spot.of(tile.of(hearing.actual)), hearing.limits(*operands)
             readings[label] = Reading(
                 value.reshape(()).cpu(),
+                float(absolute_error(value, truth)),
                 float(ulp_error(value, truth)),
                 None if limits is None else float(limits[local]),
                 float(hearing.ratios(*operands)[local]),
@@ -185,6 +187,10 @@ class CloseUp:
         trial, place = self.trial, self.place
         ref, output = trial.program.outputs[place], trial.outputs[label][place]
         return Hearing(trial.budget(label), ref, output, **trial.limits)
+
+    @property
+    def can_rerun(self) -> bool:
+        return self.label in self.trial.access and self.trial.access[self.label].ready is not None
 
     def script(self) -> str:
         """Source that fails for as long as the backend has this fault."""

@@ -72,7 +72,8 @@ def test_the_map_opens_at_the_fault_and_zooms_to_that_one_element():
     with mpmath.workdps(30):
         assert f"true value {mpmath.nstr(mpmath.e, 20)[:14]}" in shown
     assert "mine 2.5 0 10000000 01000000000000000000000" in shown
-    budget, ratio = map(float, re.search(r"budget ± (\S+) (\S+) ×", shown).groups())
+    budget, ratio = map(float, re.search(r"; budget (\S+) (\S+) ×", shown).groups())
+    assert "error 0.218 (" in shown
     assert budget * ratio == pytest.approx(math.e - 2.5, rel=0.01)
 
     explorer.cells.click(0, 0)

@@ -159,7 +159,8 @@ def test_the_plot_follows_the_function_the_dtype_and_the_mouse(run, tmp_path):
     expect_text(page, "did you mean gelu")
 
     page.get_by_label("or type").fill("x * 3")
-    expect_new_picture(lambda: page.keyboard.press("Enter"))
+    page.keyboard.press("Enter")
+    image.wait_for()
     expect_new_picture(lambda: page.get_by_label("Function", exact=True).last.select_option("sin"))
     pictures.clear()
     expect_new_picture(lambda: page.get_by_label("or type").press("Enter"))

@@ -12,8 +12,8 @@ from accuracy.display.explore.panel import Panel, show
 from accuracy.display.plots.canvas import png
 
 _DPI = 125
-#: On a narrow screen a picture shrinks to this share of its size, and then scrolls.
-_LEAST_SCALE = 0.7
+#: On a narrow screen a wide picture shrinks to this many pixels, and then scrolls.
+_LEAST_WIDTH = 640
 
 
 class Cells(widgets.ToggleButtons):
@@ -55,11 +55,13 @@ class Screen(widgets.Box):
         self._frame = widgets.Box([self.image, *filter(None, [cells])])
         self._frame.add_class("accuracy-frame")
         super().__init__([self._frame], layout={"overflow": "auto", "display": "none"})
+        self.layout.flex_flow = "row wrap"
 
     def put(self, figure: Figure) -> None:
         width = 100 * figure.get_figwidth()
         self._frame.layout.flex = f"0 1 {width:.0f}px"
-        self._frame.layout.min_width = f"{_LEAST_SCALE * width:.0f}px"
+        self._frame.layout.min_width = f"{_LEAST_WIDTH * (width > _LEAST_WIDTH)}px"
+        (self.add_class if width > _LEAST_WIDTH else self.remove_class)("accuracy-wide")
         self.image.value = png(figure, _DPI)
         if self._cells:
             show(self._cells, False)

@@ -72,6 +72,7 @@ class KernelExplorer(Panel):
         worst = self.button("Worst in view", lambda: self._pick_in(*self.view), "Drawing…")
         self.screen.layout.flex = "0 1 470px"
         beside = widgets.VBox([self.index, self.point], layout={"flex": "1 1 340px"})
+        self.screen.layout.margin = "0 12px 0 0"
         picture = line(self.screen, beside)
         picture.layout.align_items = "flex-start"
         self.body = widgets.VBox(
@@ -99,7 +100,8 @@ class KernelExplorer(Panel):
         self.verdict.value = badge(measured.verdict) + "".join(
             note(text, "accuracy-text") for text in (measured.reason, *found.remarks())
         )
-        show(self._write, measured.verdict in ("inaccurate", "wrong"))
+        has_script = found.can_rerun or bool(self._scripts.get(found.label))
+        show(self._write, has_script and measured.verdict in ("inaccurate", "wrong"))
         if found.obstacle(found.label):
             return
         height, width = found.ratios.plane
@@ -169,8 +171,8 @@ class KernelExplorer(Panel):
     def _extent(self, found: CloseUp) -> str:
         ratios, verdict = found.ratios, found.measurement.verdict
         total, (rows, columns) = ratios.shape.numel(), self.view
-        text = f"In view: {len(rows) * len(columns):,} of the {total:,} elements of "
-        text += f"{list(ratios.shape)}. Beyond the budget in all: {ratios.beyond:,}."
+        text = f"In view: {len(rows) * len(columns):,} of {total:,} element{'s' * (total != 1)}, "
+        text += f"shape {list(ratios.shape)}. Beyond the budget in all: {ratios.beyond:,}."
         text += f" Unknown: {ratios.unknown:,}." * bool(ratios.unknown)
         if verdict == "accurate" and ratios.beyond:
             text += " Errors of so few ULP pass whatever their budget."

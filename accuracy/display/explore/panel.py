@@ -28,11 +28,18 @@ _STYLE = """<style>
 .accuracy-badge { padding: 0 7px; border-radius: 9px; white-space: nowrap; font-size: 12px;
   line-height: 18px; display: inline-block; outline: 1px solid #8884 }
 .accuracy-node { display: flex; align-items: center; gap: 6px; height: 24px; white-space: nowrap }
-.accuracy-node > :first-child { flex: 1; overflow: hidden; text-overflow: ellipsis }
-.accuracy-node > :last-child { flex: 0 0 56px; text-align: right; padding-right: 4px }
+.accuracy-node > * { overflow: hidden; text-overflow: ellipsis }
+.accuracy-node > :first-child { flex: 1 0 96px }
+.accuracy-node > :last-child { flex: 0 0 52px; text-align: right; padding-right: 4px }
 .accuracy-node i { display: inline-block; width: 16px; font-style: normal }
 .accuracy-chosen { background: #0072b228; font-weight: 600 }
 .accuracy-element td { overflow-wrap: anywhere }
+.accuracy td.accuracy-bits { white-space: nowrap }
+.accuracy-wide { container-type: inline-size }
+@container (max-width: 639px) {
+  .accuracy-wide::before { content: "Scroll sideways for the rest →"; flex: 0 0 auto; width: 100%;
+    font-size: 12px; color: var(--jp-ui-font-color2, #626b75) }
+}
 .accuracy-error { border-left: 4px solid #c24e00; background: #c24e0018; padding: 4px 10px }
 .accuracy-bits { font-family: var(--jp-code-font-family, monospace); overflow-wrap: anywhere }
 .accuracy-bits span { padding: 0 2px }

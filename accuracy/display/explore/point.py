@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import mpmath
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from accuracy.studies.sweep.result import Sweep
 
 _DIGITS = 24
+#: An error of so many budgets has none but the format's smallest step.
+_BEYOND_MEASURE = 1e20
 _FIELD_COLOURS = ("#d55e0033", "#009e7333", "#0072b22b")
 
 
@@ -117,9 +120,9 @@ def describe_element(element: Element, first: str) -> str:
     """HTML: the true value, and a few lines for each backend, from the `first` on."""
     truth = element.truth
     rows = [("true value", _enclosure(truth))]
-    if truth.dtype.is_floating_point and truth.known.all():
-        nearest = round_to(truth.value.reshape(()).cpu(), truth.dtype)
-        rows.append(("nearest float", _with_bits(nearest)))
+    if truth.dtype.is_floating_point:
+        with suppress(UnknownValueError):
+            rows.append(("nearest float", _with_bits(truth.rounded().reshape(()).cpu())))
     for label in sorted(element.readings, key=lambda label: label != first):
         found = element.readings[label]
         rows.append((label, html.escape(found) if isinstance(found, str) else _reading(found)))
@@ -148,12 +151,16 @@ def _reading(found: Reading) -> str:
         mark = badge("undecided", "cannot be judged")
     elif math.isinf(ratio):
         mark = badge("wrong", "no rounding explains it")
+    elif ratio > _BEYOND_MEASURE:
+        mark = badge("inaccurate", "a sound kernel is exact here")
     elif budget is None:
         mark = badge("within_budget", "rounding explains it" if ratio else "exact")
     else:
         share = f"{ratio:.3g}" if not 1 < ratio < 1.01 else "over 1"
         mark = badge("inaccurate" if ratio > 1 else "within_budget", f"{share} × its budget")
-    figures = [] if budget is None else [f"error {_error(found.ulps).lstrip('+')}"]
+    figures = []
+    if budget is not None and math.isfinite(found.ulps):
+        figures.append(f"error {found.error:.3g} ({found.ulps:.4g} ULP)")
     if budget is not None and not math.isnan(budget):
-        figures.append(f"budget ± {budget:.3g}")
+        figures.append(f"budget {budget:.3g}")
     return _with_bits(found.value) + note("; ".join(figures)) + mark

@@ -49,6 +49,7 @@ class Rows(widgets.VBox):
         self.forth = panel.button("Next", partial(self._turn, _PAGE))
         table = widgets.VBox([header, *self._lines], layout={"min_width": f"{_LEAST_WIDTH}px"})
         scrolled = widgets.VBox([table], layout={"overflow": "auto"})
+        scrolled.add_class("accuracy-wide")
         super().__init__([scrolled, line(self.back, self.forth, self.count)])
 
     def fill(self, keys: Sequence[int], cells: Callable[[int], Sequence[object]]) -> None:

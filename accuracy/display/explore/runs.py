@@ -29,7 +29,7 @@ _LARGEST = "the largest magnitude in the module's results"
 
 
 class WatchExplorer(Panel):
-    """Opens at the first hazard. It shows what had been seen when it was made or refreshed."""
+    """Opens at the gravest hazard. It shows what had been seen when it was made or refreshed."""
 
     def __init__(self, watch: Watch) -> None:
         super().__init__()
@@ -62,7 +62,8 @@ class WatchExplorer(Panel):
             hazards_by_step(canvas, watch)
             self.screen.put(canvas.figure)
             self.screen.take_clicks(canvas.figure.axes[0].get_position(), len(self._drawn), 1)
-        self.tree.choose(next(iter(hazards), ""))
+        first = min(watch.hazards, key=lambda x: [*SEVERITY].index(x.name), default=None)
+        self.tree.choose(first.where if first else "")
 
     def _describe(self, path: str) -> None:
         text = note(path or ROOT, "accuracy-title")

@@ -47,7 +47,7 @@ def budget_map(
     ax.pcolormesh(columns, rows, levels, cmap=colours, vmin=-0.5, vmax=len(_LEVELS) - 0.5)
     if single and max(ratios.shape) <= _MOST_LABELLED:
         for (y, x), ratio in np.ndenumerate(ratios):
-            text = "?" if math.isnan(ratio) else number(float(ratio), 2)
+            text = _label(float(ratio))
             ink = "white" if levels[y, x] in _DARK else INK
             ax.text(edges[1][x], edges[0][y], text, ha="center", va="center", size=8, color=ink)
     # The mark is around the element, and never too small to see.
@@ -69,3 +69,12 @@ def budget_map(
     shown = _LEVELS if np.isnan(ratios).any() else _LEVELS[:-1]
     handles = [Patch(color=colour, label=name) for _, name, colour in shown]
     canvas.legend(handles, title="an element fails above 1")
+
+
+def _label(ratio: float) -> str:
+    """Two digits, which is what the map keeps."""
+    if math.isnan(ratio):
+        return "?"
+    if 1 < ratio < 1.05:
+        return ">1"
+    return number(float(f"{ratio:.{1 if ratio >= 1e5 or ratio < 0.01 else 2}g}"))
