@@ -163,13 +163,14 @@ def a_percent_more(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
 
 
 def pretrained(seeds: int) -> bool:
+    """The seconds are CPU time, summed over the threads."""
     table, met = [], True
     for name, model, kwargs, place in published():
         port, row = copy.deepcopy(model.eval()), [name]
         for backend in ("eager", port):
-            started = time.perf_counter()
+            started = time.process_time()
             ok = passes(model, backend=backend, kwargs=kwargs)
-            row += [ok, round(took := time.perf_counter() - started)]
+            row += [ok, round(took := time.process_time() - started)]
             met &= ok and took <= 60
         port.get_submodule(place).register_forward_hook(a_percent_more)
         result = accuracy.explain(model, backend=port, kwargs=kwargs)
@@ -239,7 +240,7 @@ def gpu(seeds: int) -> bool:
             time.perf_counter() - started,
             (torch.cuda.max_memory_allocated() - before) / 2**30,
         )
-        print(f"{name}: {took:.1f} s, {peak:.1f} GiB: {result.reason[:150]}", flush=True)
+        print(f"{name}: {took:.1f} s, {peak:.2f} GiB: {result.reason[:150]}", flush=True)
         failing = [row.path for row in result.modules if not row.ok]
         met &= failing == [place] * (port is faulty) and peak <= 8
         met &= took <= 10 or name.endswith("first call") or port is faulty

@@ -26,7 +26,7 @@ from accuracy.processwide import gradual_underflow
 from accuracy.pytest_plugin import failures, randomness
 from accuracy.pytest_plugin.comparisons import Comparison, Watcher
 from accuracy.pytest_plugin.effects import Shield
-from accuracy.pytest_plugin.messages import Answer, Request, key_of, names_of
+from accuracy.pytest_plugin.messages import START, Answer, Request, key_of, names_of
 
 #: Options of pytest and its usual plugins that would repeat a report, or run something else.
 _OFF = {
@@ -86,12 +86,21 @@ class SecondRun:
             self.pipe.send(None)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> None:
-        self._restore(key_of(fixturedef))
+    def pytest_runtest_setup(self) -> None:
+        self._restore(self._states.get(START, {}))
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self) -> None:
-        self._restore("call")
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        """One that an earlier test had set up must not move this test's draws."""
+        if fixturedef.scope == "function" or self._script is None:
+            return (yield)
+        with self._script.paused():
+            before = randomness.states()
+        self._restore(self._states.get(key_of(fixturedef), {}))
+        result = yield
+        if self._states.get(START, {}).get("then") != key_of(fixturedef):
+            self._restore(before)
+        return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
@@ -103,10 +112,14 @@ class SecondRun:
                 self._errors.append((error, self.watcher.behind(error)))
         return report
 
-    def _restore(self, key: str | None) -> None:
-        if self._script and key in self._states:
-            with self._script.paused():
-                randomness.restore(self._states[key])
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """Before any plugin can deselect it."""
+        self._collected.setdefault(str(item.path), []).append(item)
+
+    def _restore(self, saved: randomness.States) -> None:
+        assert self._script is not None
+        with self._script.paused():
+            randomness.restore(saved)
 
     def _item(self, session: pytest.Session, request: Request) -> pytest.Item:
         if request.path not in self._collected:
@@ -114,7 +127,8 @@ class SecondRun:
             session.config.option.pyargs = False
             # So that its assertions are rewritten, whatever it is called.
             session.config.getini("python_files").append(os.path.basename(request.path))
-            self._collected[request.path] = list(session.perform_collect([request.path]))
+            self._collected[request.path] = []
+            session.perform_collect([request.path])
         for item in self._collected[request.path]:
             if names_of(item) == request.names:
                 return item
@@ -125,7 +139,7 @@ class SecondRun:
         return f"the test {refused[0]}, which a second run must not repeat" if refused else ""
 
     def _answers(self, session: pytest.Session, request: Request) -> Iterator[Any]:
-        self.shield.refused.clear()
+        self.shield.begin()
         item = self._item(session, request)
         yield "begun"
         self._states, script = request.states, new_script()
