@@ -217,7 +217,8 @@ def test_a_kernel_a_model_and_a_watched_run_are_explored(run):
     kernel.get_by_role("button", name="Reproducer").click()
     with page.expect_download() as download:
         kernel.get_by_role("link", name="Download reproducer.py").click()
-    assert "def kernel(a, b)" in download.value.path().read_text()
+    with pytest.raises(AssertionError, match="the fault is still there"):
+        exec(download.value.path().read_text(), {})
     kernel.get_by_label("Backend").select_option("eager")
     kernel.get_by_text("Beyond the budget in all: 0.").wait_for()
 
