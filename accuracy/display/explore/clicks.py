@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import ipywidgets as widgets
 from matplotlib.figure import Figure
@@ -21,6 +22,8 @@ class Cells(widgets.ToggleButtons):
 
     It is one widget however many cells it has. A click calls `choose(row, column)`.
     """
+
+    index: Any
 
     def __init__(self, panel: Panel, choose: Callable[[int, int], object], doing: str = "") -> None:
         super().__init__()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -150,6 +150,8 @@ class Sections(Panel):
 
 class Slot(widgets.VBox):
     """Holds one widget at a time. A widget lives until it is closed, and so does its result."""
+
+    children: Sequence[widgets.Widget]
 
     def hold(self, widget: widgets.Widget | None) -> None:
         earlier, self.children = self.children, [widget] if widget else []

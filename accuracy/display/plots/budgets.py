@@ -22,7 +22,7 @@ _LEVELS = (
     (3, "≤ 3", "#f9cb5c"),
     (10, "≤ 10", "#f09a2b"),
     (1000, "≤ 1,000", "#c24e00"),
-    (np.finfo(np.float32).max, "more", "#662506"),
+    (float(np.finfo(np.float32).max), "more", "#662506"),
     (math.inf, "∞", "#000000"),
     (math.nan, "unknown", "#a9a4bd"),
 )
