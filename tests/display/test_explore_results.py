@@ -230,7 +230,7 @@ def test_the_tree_opens_at_the_culprit_and_any_module_opens_as_a_kernel(ported):
     assert torch.equal(got, port[:10](x))
     assert "inaccurate" in words(kernel.verdict)
     tree.cells.click(tree.lines.index("8"), 0)
-    assert "9 Sequential ✓ accurate 1 inaccurate inside" in words(tree)
+    assert "9 Sequential 1 inaccurate inside" in words(tree)
     tree.cells.click(tree.lines.index("8.0"), 0)
     assert (explorer.status.value, kernel.comm) == ("", None)
     assert "Beyond the budget in all: 0." in words(explorer.opened)

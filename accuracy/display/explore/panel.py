@@ -37,7 +37,8 @@ _STYLE = """<style>
 .accuracy td.accuracy-bits { white-space: nowrap }
 .accuracy-wide { container-type: inline-size }
 @container (max-width: 639px) {
-  .accuracy-wide::before { content: "Scroll sideways for the rest →"; flex: 0 0 auto; width: 100%;
+  .accuracy-wide::before { content: "Scroll sideways for the rest →"; display: block;
+    flex: 0 0 auto; width: 100%;
     font-size: 12px; color: var(--jp-ui-font-color2, #626b75) }
 }
 .accuracy-error { border-left: 4px solid #c24e00; background: #c24e0018; padding: 4px 10px }
@@ -211,6 +212,11 @@ def badge(verdict: str, word: str = "") -> str:
     ink = "white" if verdict in ("wrong", "error") else INK
     style, text = f"background:{look.colour};color:{ink}", word or f"{look.marker} {verdict}"
     return f'<span class="accuracy-badge" style="{style}">{html.escape(text)}</span>'
+
+
+def wide(table: str) -> str:
+    """HTML that says on a narrow screen that it scrolls."""
+    return f'<div class="accuracy-wide">{table}</div>'
 
 
 def show(widget: widgets.Widget, visible: bool) -> None:

@@ -12,7 +12,7 @@ import mpmath
 import torch
 from torch import Tensor
 
-from accuracy.display.explore.panel import badge, note
+from accuracy.display.explore.panel import badge, note, wide
 from accuracy.errors import UnknownValueError
 from accuracy.floats import format_of, from_ordinal, round_to, to_ordinal
 from accuracy.oracle.truth.api import precise
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from accuracy.studies.sweep.result import Sweep
 
 _DIGITS = 24
-#: An error of so many budgets has none but the format's smallest step.
+#: Beyond this the budget is next to nothing, and a ratio says no more.
 _BEYOND_MEASURE = 1e20
 _FIELD_COLOURS = ("#d55e0033", "#009e7333", "#0072b22b")
 
@@ -56,7 +56,7 @@ def describe_point(sweep: Sweep, index: int, fn: Callable[..., Any] | None) -> s
         else:
             rows.append(_row(label, each.outputs[index], _error(float(each.errors[index]))))
     header = "<th></th><th>value</th><th>sign, exponent, fraction</th><th>error</th>"
-    return f'<table class="mathjax_ignore"><tr>{header}</tr>{"".join(rows)}</table>'
+    return wide(f'<table class="mathjax_ignore"><tr>{header}</tr>{"".join(rows)}</table>')
 
 
 def _truth(sweep: Sweep, index: int, fn: Callable[..., Any] | None) -> tuple[str, Tensor | None]:
@@ -152,7 +152,7 @@ def _reading(found: Reading) -> str:
     elif math.isinf(ratio):
         mark = badge("wrong", "no rounding explains it")
     elif ratio > _BEYOND_MEASURE:
-        mark = badge("inaccurate", "a sound kernel is exact here")
+        mark = badge("inaccurate", "far beyond its budget")
     elif budget is None:
         mark = badge("within_budget", "rounding explains it" if ratio else "exact")
     else:

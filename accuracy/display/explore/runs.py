@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import ipywidgets as widgets
 
 from accuracy.display.explore.clicks import Cells, Screen
-from accuracy.display.explore.panel import Panel, badge, line, note
+from accuracy.display.explore.panel import Panel, badge, line, note, wide
 from accuracy.display.explore.trees import ROOT, Node, Tree
 from accuracy.display.plots.canvas import Canvas
 from accuracy.display.plots.hazards import SEVERITY, drawn_hazards, hazards_by_step
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from accuracy.studies.watch.result import Hazard, Watch
 
 _REMEDIES = {
-    "nonfinite": "Keep this module in float32, or guard its formula.",
-    "near_overflow": "Keep this module in float32, or use bfloat16.",
+    "nonfinite": "Keep the code that makes it in float32, or guard its formula.",
+    "near_overflow": "Keep the code that makes it in float32, or use bfloat16.",
     "underflow": "Use a gradient scaler, or bfloat16.",
     "lost_update": "Keep the weights in float32, under autocast.",
 }
@@ -109,7 +109,7 @@ class CaptureExplorer(Panel):
             for x in self._contents
             if x.path == path
         ]
-        table = html_table(header, rows) if rows else ""
+        table = wide(html_table(header, rows)) if rows else ""
         self.detail.value = note(path or ROOT, "accuracy-title") + table
 
 

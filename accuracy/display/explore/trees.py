@@ -100,8 +100,9 @@ class Tree(widgets.VBox):
     def _line(self, path: str, lineage: list[str]) -> str:
         node = self._nodes[path]
         sign = "" if not self._children[path] else "▾" if path in lineage else "▸"
-        badges = badge(node.verdict, node.word) if node.verdict else ""
-        badges += "" if path in lineage else _tally(self._inside[path])
+        badges = "" if path in lineage else _tally(self._inside[path])
+        if node.has_trouble or (node.verdict and not badges):
+            badges = badge(node.verdict, node.word) + badges
         return _html(path, sign, _name(path), node.kind, badges, node.figure, path == lineage[-1])
 
 

@@ -75,6 +75,8 @@ def _label(ratio: float) -> str:
     """Two digits, which is what the map keeps."""
     if math.isnan(ratio):
         return "?"
+    if 1e20 < ratio < math.inf:  # the map keeps none over float32's range
+        return f">{number(1e20)}"
     if 1 < ratio < 1.05:
         return ">1"
     return number(float(f"{ratio:.{1 if ratio >= 1e5 or ratio < 0.01 else 2}g}"))
