@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import ipywidgets as widgets
 
 from accuracy.backends.registry import backend_names
+from accuracy.display.plots.palette import INK, VERDICTS
 from accuracy.errors import AccuracyError, describe
 
 # Colours are Jupyter's own variables where the theme may be dark.
@@ -22,6 +23,24 @@ _STYLE = """<style>
   border-bottom: 1px solid var(--jp-border-color2, #ddd) }
 .accuracy th, .accuracy-note { color: var(--jp-ui-font-color2, #626b75) }
 .accuracy-title { font-weight: 600; margin-top: 8px; overflow-wrap: anywhere }
+.accuracy-text { overflow-wrap: anywhere }
+.accuracy a { color: var(--jp-content-link-color, #0072b2); text-decoration: underline }
+.accuracy-badge { padding: 0 7px; border-radius: 9px; white-space: nowrap; font-size: 12px;
+  line-height: 18px; display: inline-block; outline: 1px solid #8884 }
+.accuracy-node { display: flex; align-items: center; gap: 6px; height: 24px; white-space: nowrap }
+.accuracy-node > * { overflow: hidden; text-overflow: ellipsis }
+.accuracy-node > :first-child { flex: 1 0 96px }
+.accuracy-node > :last-child { flex: 0 0 52px; text-align: right; padding-right: 4px }
+.accuracy-node i { display: inline-block; width: 16px; font-style: normal }
+.accuracy-chosen { background: #0072b228; font-weight: 600 }
+.accuracy-element td { overflow-wrap: anywhere }
+.accuracy td.accuracy-bits { white-space: nowrap }
+.accuracy-wide { container-type: inline-size }
+@container (max-width: 639px) {
+  .accuracy-wide::before { content: "Scroll sideways for the rest →"; display: block;
+    flex: 0 0 auto; width: 100%;
+    font-size: 12px; color: var(--jp-ui-font-color2, #626b75) }
+}
 .accuracy-error { border-left: 4px solid #c24e00; background: #c24e0018; padding: 4px 10px }
 .accuracy-bits { font-family: var(--jp-code-font-family, monospace); overflow-wrap: anywhere }
 .accuracy-bits span { padding: 0 2px }
@@ -29,9 +48,20 @@ _STYLE = """<style>
   border-bottom: 1px solid var(--jp-border-color2, #ddd) }
 .accuracy-row > * { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
 .accuracy .accuracy-choose { font-size: 12px; line-height: 23px }
-.accuracy .accuracy-column { background: none; box-shadow: none !important; border-radius: 0;
-  outline: none !important; cursor: crosshair }
-.accuracy .accuracy-column:hover { background: #0072b230 }
+.accuracy .accuracy-frame { position: relative; display: block; overflow: visible }
+.accuracy-frame > img { display: block }
+.accuracy .accuracy-cells { position: absolute; margin: 0; overflow: visible }
+.accuracy .accuracy-cells > div { display: grid; grid-template-columns: inherit;
+  grid-auto-rows: 1fr; width: 100%; height: 100% }
+.accuracy .accuracy-cells > div > button { all: unset; font-size: 0; line-height: 0;
+  cursor: crosshair; box-shadow: none !important; outline: none !important }
+.accuracy .accuracy-cells > div > button:hover { background: #0072b240 }
+.accuracy .accuracy-cells.accuracy-lines > div > button { cursor: pointer }
+/* Hidden buttons are no stops for the Tab key. */
+@media (hover: hover) { .accuracy-cells:not(:hover) > div { visibility: hidden } }
+.accuracy .accuracy-sections button { width: auto; padding: 0 18px }
+.accuracy .accuracy-sections button.mod-active { font-weight: 600;
+  box-shadow: inset 0 -3px var(--jp-brand-color1, #0072b2) }
 </style>"""
 
 
@@ -72,6 +102,11 @@ class Panel(widgets.VBox):
         for control in controls:
             control.observe(self.action(work, doing), "value")
 
+    def on_enter(self, box: widgets.Text, work: Callable[[], object], doing: str = "") -> None:
+        """Even if the text is unchanged. A change of it arrives after this event, not before."""
+        callback = self.action(work, doing)
+        box.on_msg(lambda _, content, __: content.get("event") == "submit" and callback())
+
     @contextmanager
     def _working(self, doing: str) -> Iterator[None]:
         self._busy, self.status.value = True, note(doing)
@@ -86,6 +121,50 @@ class Panel(widgets.VBox):
             problem = "Interrupted."
         finally:
             self._busy, self.status.value = False, note(problem, "accuracy-error")
+
+
+class Sections(Panel):
+    """One of several widgets at a time, each made when it is first chosen.
+
+    It stands in for `widgets.Tab`, which can stop answering once the page is reloaded.
+    """
+
+    def __init__(self, makers: Mapping[str, Callable[[], widgets.Widget]]) -> None:
+        super().__init__()
+        self.titles, self._makers = tuple(makers), makers
+        self.made: dict[str, widgets.Widget] = {}
+        self.choice = widgets.ToggleButtons(options=self.titles, layout={"margin": "0 0 6px"})
+        self.choice.add_class("accuracy-sections")
+        self.on_change([self.choice], self._switch, "Opening…")
+        self.action(self._switch)()
+
+    def _switch(self) -> None:
+        title = self.choice.value
+        for name, each in self.made.items():
+            show(each, name == title)
+        try:
+            if title not in self.made:
+                self.made[title] = self._makers[title]()
+        finally:
+            self.arrange(self.choice, self.status, *self.made.values())
+
+
+class Slot(widgets.VBox):
+    """Holds one widget at a time. A widget lives until it is closed, and so does its result."""
+
+    children: Sequence[widgets.Widget]
+
+    def hold(self, widget: widgets.Widget | None) -> None:
+        earlier, self.children = self.children, [widget] if widget else []
+        for each in earlier:
+            _close(each)
+
+
+def _close(widget: widgets.Widget) -> None:
+    for each in getattr(widget, "children", ()):
+        _close(each)
+    for part in filter(None, (widget, widget.layout, getattr(widget, "style", None))):
+        part.close()
 
 
 class BackendBoxes(widgets.Box):
@@ -117,7 +196,7 @@ def line(*children: widgets.Widget) -> widgets.Box:
 
 def labelled(kind: type, description: str, width: int, **options: Any) -> Any:
     """A control whose label is never cut short."""
-    layout = {"width": f"{width}px", "margin": "2px 12px 2px 2px"}
+    layout = {"width": f"{width}px", "max_width": "calc(100% - 14px)", "margin": "2px 12px 2px 2px"}
     style = {"description_width": "initial"}
     return kind(description=description, style=style, layout=layout, **options)
 
@@ -125,6 +204,19 @@ def labelled(kind: type, description: str, width: int, **options: Any) -> Any:
 def note(text: str, kind: str = "accuracy-note") -> str:
     """Text as HTML that shows exactly that text."""
     return f'<div class="{kind} mathjax_ignore">{html.escape(text)}</div>' if text else ""
+
+
+def badge(verdict: str, word: str = "") -> str:
+    """HTML in a verdict's colour, with its sign and its name, or else with `word` alone."""
+    look = VERDICTS[verdict]
+    ink = "white" if verdict in ("wrong", "error") else INK
+    style, text = f"background:{look.colour};color:{ink}", word or f"{look.marker} {verdict}"
+    return f'<span class="accuracy-badge" style="{style}">{html.escape(text)}</span>'
+
+
+def wide(table: str) -> str:
+    """HTML that says on a narrow screen that it scrolls."""
+    return f'<div class="accuracy-wide">{table}</div>'
 
 
 def show(widget: widgets.Widget, visible: bool) -> None:
