@@ -334,3 +334,19 @@ def test_a_fault_in_what_a_backend_returns_is_not_blamed_on_an_inner_step():
     x = torch.linspace(-2, 2, 50)
     result = accuracy.explain(lambda x: x.sin().exp().tanh() * 3, x, backend="returns-half")
     assert result.culprit.op == "aten.mul"
+
+
+def test_a_port_gives_its_magnification_once():
+    class Spread(nn.Module):
+        def forward(self, x):
+            return x.var(-1, correction=0)
+
+    class FromMoments(nn.Module):
+        def forward(self, x):
+            return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    x = 100 + torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
+    result = accuracy.explain(nn.Sequential(Spread()), x, backend=nn.Sequential(FromMoments()))
+    assert "Cause: cancellation" in result.reason
+    assert result.reason.count("magnifies") == 1
+    assert "% of the squared error enters" in result.reason

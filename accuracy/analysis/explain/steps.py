@@ -121,7 +121,8 @@ def _report(subject: Subject, finding: _Finding) -> Explanation:
 
     culprit, fault = culprit_of(subject, ledger, shares)
     share = f"{min(abs(shares[culprit]), 1):.0%}"
-    reason = f"{_size(error)}, and {share} of it enters at {rows[culprit].place}"
+    whole = "the squared error" if math.isfinite(error) else "it"
+    reason = f"{_size(error)}, and {share} of {whole} enters at {rows[culprit].place}"
     behind = parts.steps_behind(program, culprit, ledger.seen)[:-1]
     hidden = [step for step in behind if step in subject.live and not parts.is_exact(step)]
     if hidden and not finding.repeatable:
