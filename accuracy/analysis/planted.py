@@ -24,6 +24,9 @@ from accuracy.oracle.program import Program
 _ADDITIONS = 4096
 #: ...and with about this many operations on elements.
 _WORK = 2 * 10**8
+#: The SNR of a result that is exact but for the planted outlier.
+OUTLIER_DB = 61
+OUTLIER = f"one outlier that leaves an SNR of {OUTLIER_DB} dB"
 
 
 class _WithoutLastTerm(Emulator):
@@ -54,8 +57,8 @@ def in_the_result(true: Tensor, weights: Tensor, fmt: Format) -> Iterator[tuple[
     yield "the last element left at zero", true * (places < true.numel() - 1)
     alone = weights == 1
     middling = places[alone].flatten()[true[alone].flatten().abs().median(0).indices]
-    hidden = typical * (count * true.shape[1]) ** 0.5 * 10 ** (-61 / 20)
-    yield "one outlier that leaves an SNR of 61 dB", true + (places == middling) * hidden
+    hidden = typical * (count * true.shape[1]) ** 0.5 * 10 ** (-OUTLIER_DB / 20)
+    yield OUTLIER, true + (places == middling) * hidden
 
 
 def in_the_steps(program: Program, place: int) -> Iterator[tuple[str, Tensor]]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _HALF_MARGIN, _WIDE_MARGIN = 5.0, 6.5
 #: With fewer elements, other inputs may cancel where these happen not to.
 _FEW = 256
+_FAR_FROM_UNDERFLOW = 2.0**64
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Attempt:
     snr_db: float
     passes_allclose: bool
     passes_snr: bool
+
+    @property
+    def label(self) -> str:
+        """The name as it is shown beside `snr_db`, which counts the result's roundings too."""
+        if self.name == planted.OUTLIER and not abs(self.snr_db - planted.OUTLIER_DB) < 0.5:
+            return f"one outlier: {planted.OUTLIER_DB} dB alone, {self.snr_db:.0f} with rounding"
+        return self.name
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +89,7 @@ class Tolerance:
         words = ("fails", "passes")
         return [
             (
-                f"{'sound' if trial.sound else 'fault'}: {trial.name}",
+                f"{'sound' if trial.sound else 'fault'}: {trial.label}",
                 trial.max_abs,
                 trial.snr_db,
                 words[trial.passes_allclose],
@@ -215,8 +223,13 @@ def _fitted(outputs: Sequence[Output], sound: Sequence[Sequence[Tensor]]) -> tup
     rtol = _rounded_up(margin * relative)
     errors = [torch.cat(list(map(Output.errors, outputs, results))) for results in sound]
     seen = max(float((2 * x.nan_to_num(0, 0) - rtol * values).max()) for x in errors)
-    underflow = max(x.format.smallest_subnormal for x in outputs)
-    return _rounded_up(max(margin * absolute, seen, underflow)), rtol
+    atol = max(margin * absolute, seen)
+    fmt = max((x.format for x in outputs), key=lambda each: each.smallest_subnormal)
+    # Steps of the subnormals matter only where other inputs of the kind could give such results.
+    clear = (values[values > 0] > fmt.smallest_normal * _FAR_FROM_UNDERFLOW).all()
+    if clear and seen <= 0 and atol < fmt.smallest_normal < 1 / _FAR_FROM_UNDERFLOW:
+        return 0.0, rtol
+    return _rounded_up(max(atol, fmt.smallest_subnormal)), rtol
 
 
 def _rounded_up(value: float) -> float:
@@ -256,7 +269,8 @@ def _attempt(
 ) -> Attempt:
     atol, rtol, floor = limits
     errors = torch.cat(list(map(Output.errors, outputs, values)))
-    ratio = float((errors / (atol + rtol * torch.cat([sizes(x.true) for x in outputs]))).max())
+    allowed = atol + rtol * torch.cat([sizes(x.true) for x in outputs])
+    ratio = float((errors / allowed).where(errors > 0, 0).max())
     snr = _snr(outputs, values)
     return Attempt(name, sound, float(errors.max()), ratio, snr, ratio <= 1, snr >= floor)
 

@@ -39,6 +39,18 @@ def test_one_function_gets_a_few_ulp_and_no_absolute_slack(dtype):
     assert limits.atol < 1e-3 * info.eps or limits.atol < info.smallest_normal
 
 
+@pytest.mark.parametrize("fn", [torch.exp, torch.relu])
+def test_atol_is_zero_far_from_underflow(fn):
+    limits = tolerance(fn, normal(1000))
+    assert repr(limits).startswith("atol=0, ")
+    assert all(trial.passes_allclose for trial in limits.trials if trial.sound)
+
+
+def test_atol_covers_a_subnormal_step_where_results_may_underflow():
+    assert tolerance(torch.exp, normal(1000) - 70).atol >= 2.0**-149
+    assert tolerance(torch.exp, normal(1000, dtype=F16)).atol >= 2.0**-24
+
+
 def test_a_longer_sum_needs_a_larger_atol():
     short, long = (tolerance(torch.mm, normal(16, k), normal(k, 16)) for k in (16, 4096))
     assert long.atol > 50 * short.atol
