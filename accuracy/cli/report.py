@@ -78,7 +78,7 @@ def command(
         if as_json:
             return print_json(listed)
         for job in jobs:
-            print_text(f"{job.name}: {job.notebook.title}")
+            print_text(f"{job.name}: {job.title}")
             for name, value in listed[job.name].items():
                 print_text(f"    {name} = {value!r}")
         return

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from accuracy.verdict.results import Comparison
 
-__all__ = ["finding", "keep", "listing", "sample", "table", "verdicts"]
+__all__ = ["finding", "keep", "listing", "sample", "table", "ulps", "verdicts"]
 
 #: The environment variable by which `accuracy report` tells a notebook where its data goes.
 DATA_FOLDER = "ACCURACY_REPORT_DATA"
@@ -33,22 +33,28 @@ DATA_FOLDER = "ACCURACY_REPORT_DATA"
 _KEY = "accuracy_finding"
 # In the data folder, under a name that `keep` refuses.
 _JOURNAL = ".findings"
+_COLOURS = {"ok": "#0069a5", "not ok": "#b3440a", "note": "#626b75", "example": "#7a4fa8"}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A conclusion. `ok` is None for one that is neither good news nor bad."""
+    """A conclusion. `ok` is None for one that is neither good news nor bad.
+
+    An `example` is about something staged, so it neither passes nor fails a check.
+    """
 
     text: str
     ok: bool | None = None
+    example: bool = False
 
     @property
     def label(self) -> str:
-        return {True: "ok", False: "not ok", None: "note"}[self.ok]
+        return "example" if self.example else {True: "ok", False: "not ok", None: "note"}[self.ok]
 
     @property
     def colour(self) -> str:
-        return {True: "#0072b2", False: "#c24e00", None: "#6b737c"}[self.ok]
+        """A ground for the label in white, which is then as legible in any theme."""
+        return _COLOURS[self.label]
 
     def __repr__(self) -> str:
         return printable(f"{self.label}: {self.text}")
@@ -58,19 +64,27 @@ class Finding:
             f"border-left:4px solid {self.colour};background:{self.colour}12;"
             "padding:7px 14px;margin:4px 0;overflow-wrap:anywhere"
         )
+        badge = (
+            f"background:{self.colour};color:#fff;border-radius:4px;padding:1px 7px;"
+            "margin-right:6px;font-size:0.8em;white-space:nowrap"
+        )
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore" style="{style}"><b style="color:'
-            f'{self.colour};margin-right:8px">{self.label}</b> {inline_html(self.text)}</div>'
+            f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">'
+            f'<b style="{badge}">{self.label}</b> {inline_html(self.text)}</div>'
         )
 
 
-def finding(text: str, *, ok: bool | None = None) -> None:
+def finding(text: str, *, ok: bool | None = None, example: bool = False) -> None:
     """Show a conclusion, and list it in the report's index. Backticks mark code.
+
+    An `example` is about something staged. It is marked so, and `--check` leaves it out.
 
     >>> finding("`exp` stays within 1 ULP.", ok=True)
     ok: `exp` stays within 1 ULP.
+    >>> finding("The planted fault is caught.", ok=False, example=True)
+    example: The planted fault is caught.
     """
-    found = Finding(str(text), None if ok is None else bool(ok))
+    found = Finding(str(text), None if ok is None else bool(ok), bool(example))
     if folder := os.environ.get(DATA_FOLDER):
         # A cell's output can be cleared or captured, so the index does not go by it.
         with Path(folder, _JOURNAL).open("a", encoding="utf-8") as journal:
@@ -78,15 +92,20 @@ def finding(text: str, *, ok: bool | None = None) -> None:
     display(found, metadata={_KEY: asdict(found)})
 
 
-def verdicts(comparison: Comparison, *, of: str = "") -> None:
+def verdicts(comparison: Comparison, *, of: str = "", examples: Collection[str] = ()) -> None:
     """A finding for each backend, with its first cause. `of` says what was compared.
+
+    `examples` are the labels of the backends that are staged.
 
     >>> import accuracy, torch
     >>> verdicts(accuracy.compare(torch.neg, torch.ones(2), backends=[]), of="on ones")
     ok: `eager` is `accurate` on ones, with no error.
     """
-    from accuracy.display.plots.scales import ulps
-
+    staged = {examples} if isinstance(examples, str) else set(examples)
+    if unknown := sorted(staged - set(comparison)):
+        raise AccuracyError(
+            f"examples names {listing(unknown)}, but the backends are {listing(comparison)}"
+        )
     for label, each in comparison.items():
         text = f"`{label}` is `{each.verdict}` {of}".rstrip()
         if not each.count:
@@ -101,13 +120,22 @@ def verdicts(comparison: Comparison, *, of: str = "") -> None:
             if each.verdict == "within_budget" and math.isfinite(each.snr_db):
                 text += f" and an SNR of {each.snr_db:.0f} dB"
         if each.unconstrained >= 0.01:
-            text += f". The budget is too wide to check {each.unconstrained:.0%} of the values"
+            text += f". {_unchecked(each.unconstrained)}"
         if each.causes:
             text += f". Cause: `{each.causes[0].name}` ({each.causes[0].evidence.rstrip('.')})"
         outcome = Outcome(label, each.verdict, count=each.count)
         spared = each.verdict == "skipped" and label in comparison.optional
         unsure = spared or (each.ok and each.unconstrained > 0.5)
-        finding(f"{text}.", ok=None if unsure else not objections_to([outcome]))
+        finding(
+            f"{text}.", ok=None if unsure else not objections_to([outcome]), example=label in staged
+        )
+
+
+def _unchecked(share: float) -> str:
+    if share == 1:
+        return "No value could be checked: the budget exceeds them all"
+    checked = "Under 1%" if share > 0.99 else f"Only {1 - share:.0%}"
+    return f"{checked} of the values could be checked: the budget exceeds the others"
 
 
 def sample(name: str) -> Path:
@@ -199,6 +227,17 @@ def listing(items: Iterable[object], *, most: int = 6) -> str:
     if len(words) > most:
         words[most:] = [f"{len(words) - most:,} more"]
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:]))) or "none"
+
+
+def ulps(error: float) -> str:
+    """An error in ULP as the pictures print it.
+
+    >>> ulps(0.50002), ulps(1.09e9)
+    ('0.50002', '1.09×10⁹')
+    """
+    from accuracy.display.plots import scales
+
+    return scales.ulps(error)
 
 
 def inline_html(text: str) -> str:

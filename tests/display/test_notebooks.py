@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import nbformat
+import pandas as pd
 import pytest
 
+from accuracy.display.notebook import ulps
 from accuracy.display.reports.catalog import bundled_folder
 
 NAMES = sorted(path.stem for path in bundled_folder().glob("*.ipynb"))
@@ -44,6 +47,7 @@ def test_a_notebook_runs_and_gives_findings_pictures_and_data(standard, name):
     # No progress bar is left behind as a widget.
     source = (bundled_folder() / f"{name}.ipynb").read_text(encoding="utf-8")
     assert page.count("This part is interactive") == source.count("accuracy.explore(")
+    assert not re.search(r"[Pp]ress <strong>|click the", page)
 
 
 @pytest.mark.parametrize(
@@ -53,12 +57,36 @@ def test_a_notebook_runs_and_gives_findings_pictures_and_data(standard, name):
         ("04-extremes", "on `planted` fails"),
         ("05-float64-leak", "precision_leak"),
         ("07-model", "block2.rotary"),
-        ("10-formats", "12 dB: `example: ties away from zero`"),
-        ("11-check", "`example: a norm that adds its bias first` fails"),
+        ("04-extremes", "`textbook`"),
+        ("09-triage", "returned garbage"),
+        ("10-formats", "12 dB: `planted: ties away from zero`"),
+        ("11-check", "“a norm that adds its bias first” fails"),
     ],
 )
 def test_a_notebook_finds_the_fault_that_it_plants(standard, name, planted):
-    assert any(planted in finding["text"] for finding in standard[1][name]["findings"])
+    found = [each for each in standard[1][name]["findings"] if planted in each["text"]]
+    assert found
+    assert all(each["example"] for each in found)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name[:2] not in ("02", "04", "08")])
+def test_nothing_staged_fails_a_check(standard, name):
+    """Those three find real errors of PyTorch's."""
+    real = [each["ok"] for each in standard[1][name]["findings"] if not each["example"]]
+    assert True in real
+    assert False not in real
+
+
+def test_findings_give_the_figures_of_their_tables(standard):
+    out, reports = standard
+    said = {name: " ".join(f["text"] for f in each["findings"]) for name, each in reports.items()}
+    plane = pd.read_csv(out / "04-extremes-data/plane.csv", index_col="backend")
+    assert f"of `eager` is {ulps(plane.max_finite_ulp['eager'])} ULP" in said["04-extremes"]
+    errors = pd.read_csv(out / "02-half-precision-data/errors.csv")
+    assert f"is {ulps(errors.max_finite_ulp.max())} ULP" in said["02-half-precision"]
+    assert f"reaches {ulps(2.0**53)} ULP" in said["05-float64-leak"]  # zero, for all of 53 bits
+    assert "This is a sample" in said["08-survey"]
+    assert re.search(r"made up.*: 8 \(5 in .*; 3 whose operator", said["09-triage"])
 
 
 @pytest.mark.browser

@@ -18,8 +18,9 @@ def notebook(tmp_path, write_notebook):
     return str(write_notebook(tmp_path / "mine.ipynb", "pass", parameters=PARAMETERS))
 
 
-def test_no_name_means_the_nine_numbered_notebooks():
-    assert [job.name[:2] for job in plan([], Settings())] == [f"0{n}" for n in range(1, 10)]
+def test_no_name_means_the_numbered_notebooks_in_order():
+    numbers = [int(job.name[:2]) for job in plan([], Settings())]
+    assert numbers == list(range(1, max(len(numbers), 9) + 1))
 
 
 @pytest.mark.parametrize("name", ["2", "02", "half-precision", "02-half-precision.ipynb"])
@@ -63,6 +64,23 @@ def test_a_grid_runs_every_combination_under_its_own_name(notebook):
     assert [tuple(j.parameters[k] for k in ("name", "atol", "count")) for j in jobs] == expected
     assert len({job.name for job in jobs}) == 4
     assert not any("/" in job.name for job in jobs)
+
+
+def test_runs_of_one_notebook_are_titled_by_what_differs(notebook, tmp_path):
+    jobs = plan([notebook, "start"], Settings({"count": "7"}, {"name": "x + y, x * y"}))
+    titles = ["mine (name = x + y)", "mine (name = x * y)", "A five-minute start"]
+    assert [job.title for job in jobs] == titles
+    (file := tmp_path / "batch.yaml").write_text(
+        "reports: [mine.ipynb, {notebook: mine.ipynb, sizes: [3]}]"
+    )
+    titles = ["mine (sizes = 1, 2)", "mine (sizes = 3)"]
+    assert [job.title for job in plan([], Settings(), file)] == titles
+
+
+def test_long_paths_in_a_grid_keep_their_ends_in_the_file_names(notebook):
+    paths = ",".join(f"{'deep/' * 30}{name}.log" for name in ("cpu", "gpu"))
+    names = [job.name for job in plan([notebook], Settings(grid={"name": paths}))]
+    assert [(len(name), name[-7:]) for name in names] == [(100, "cpu.log"), (100, "gpu.log")]
 
 
 def test_a_huge_grid_is_refused_before_it_is_built(notebook):

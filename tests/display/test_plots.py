@@ -17,6 +17,8 @@ from accuracy import AccuracyError, plot
 from accuracy.display.notebook import sample
 from accuracy.display.plots import kinds_of
 from accuracy.display.plots.canvas import png
+from accuracy.display.plots.palette import ink_on
+from accuracy.display.plots.scales import number
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning:accuracy")
 
@@ -187,6 +189,50 @@ def test_the_distribution_accounts_for_every_element():
     figure = plot(accuracy.metrics.summarize(output, torch.ones(6)))
     heights = [bar.get_height() for bar in figure.axes[0].patches]
     assert (sum(heights), heights[-1]) == (6, 2)
+
+
+def test_a_tie_that_is_rounded_the_wrong_way_is_not_drawn_as_correct():
+    true = torch.tensor([1, 1 + 2**-11, 1 + 2**-11], dtype=torch.float64)
+    summary = accuracy.metrics.summarize(torch.tensor([1, 1, 1 + 2**-10]).half(), true)
+    heights = [bar.get_height() for bar in plot(summary).axes[0].patches]
+    assert (heights[:2], sum(heights)) == ([2, 1], 3)
+
+
+def test_the_worst_point_of_a_search_is_drawn():
+    swept = accuracy.sweep(lambda x: x * x - 2, "float32", low=1, high=2, samples=64)
+    worst = swept["eager"]
+    assert worst.max_ulp > 1000 * worst.errors.abs().max()
+    points = np.concatenate(marks(plot(swept), "#0072b2"))
+    assert points[points[:, 1].argmax()].tolist() == [worst.worst_input, worst.max_ulp]
+    assert number(worst.max_ulp, 2) in texts(plot(swept, "special"))
+
+
+def test_the_worst_point_of_a_search_is_on_the_map():
+    swept = accuracy.sweep(lambda x, y: x * x - y, "float32", low=1, high=2, samples=256)
+    worst, ax = swept["eager"], plot(swept).axes[0]
+    assert worst.errors.abs().max() < 65536 < worst.max_ulp
+    assert ax.lines[0].get_xydata().tolist() == [list(worst.worst_input)]
+    mesh = ax.collections[0]
+    assert to_hex(mesh.to_rgba(mesh.get_array().max())) == "#662506"  # "more"
+
+
+@pytest.mark.parametrize("samples", [None, 100])
+def test_every_picture_of_a_sampled_sweep_says_so(samples):
+    swept = accuracy.sweep(torch.exp, "float16", low=1, high=2, samples=samples)
+    for figure in (plot([swept]), *(plot(swept, kind) for kind in kinds_of(swept))):
+        assert any("sampled" in text for text in texts(figure)) == bool(samples)
+
+
+def test_a_fault_is_named_by_the_snr_at_which_it_is_drawn():
+    limits = accuracy.tolerance(torch.tanh, ramp(1000, dtype=torch.bfloat16))
+    (outlier,) = (each for each in limits.trials if "outlier" in each.name)
+    assert outlier.snr_db < 58
+    assert any(f"{outlier.snr_db:.0f} with rounding" in text for text in texts(plot(limits)))
+
+
+@pytest.mark.parametrize(("ground", "ink"), [("#d5620b", "black"), ("#c24e00", "white")])
+def test_a_label_takes_the_ink_with_more_contrast(ground, ink):
+    assert ink_on(ground) == ink
 
 
 def test_a_nan_distance_is_drawn():

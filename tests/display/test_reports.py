@@ -73,6 +73,16 @@ def test_the_index_lists_findings_as_text_and_links_to_the_data(batch):
     assert pd.read_csv(out / "good-exp-data/words.csv").word.tolist() == ["exp"]
 
 
+def test_grid_runs_have_their_own_titles_and_downloads(batch):
+    _, out = batch
+    titles = ["Words (word = exp)", "Words (word = <b>gelu</b>)"]
+    index = page(out / "index.html")
+    assert [each.text for each in index.select(".card h2")[1:]] == titles
+    report = page(out / "good-exp.html")
+    assert report.title.text == report.h1.text == titles[0]
+    assert len({link["download"] for link in index.select("a[href$='words.csv']")}) == 2
+
+
 def test_code_is_folded_and_nothing_is_fetched(batch):
     report = page(batch[1] / "good-exp.html")
     assert report.select(".highlight")

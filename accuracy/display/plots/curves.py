@@ -11,9 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Polygon
 
 from accuracy.display.plots.canvas import Canvas
-from accuracy.display.plots.elements import backends_of, elements_of, key_entry, subject
+from accuracy.display.plots.elements import RING, backends_of, elements_of, key_entry, subject
 from accuracy.display.plots.palette import FAINT, INK, Look, backend_looks
-from accuracy.display.plots.scales import ErrorAxis, InputScale
+from accuracy.display.plots.scales import LARGEST, ErrorAxis, InputScale
 from accuracy.floats import format_of
 
 if TYPE_CHECKING:
@@ -50,8 +50,9 @@ def error_by_input(canvas: Canvas, result: Sweep | Comparison, *, binades: bool 
     shares = scale.share(x)
     shaded = [_shade(ax, scale, shares, shares, mask, name) for name, mask in ranges.items()]
     looks = backend_looks(backends_of(result))
-    draw_points(ax, scale, x, elements.errors, looks)
-    canvas.legend([*key(result, looks), *filter(None, shaded)])
+    draw_points(ax, scale, x, elements.errors, looks, elements.found)
+    rings = [Line2D([], [], **RING)] * bool(elements.found)
+    canvas.legend([*key(result, looks), *rings, *filter(None, shaded)])
 
 
 def error_by_binade(canvas: Canvas, result: Sweep | Comparison) -> None:
@@ -65,15 +66,25 @@ def draw_points(
     x: np.ndarray,
     errors: dict[str, np.ndarray],
     looks: dict[str, Look],
+    found: dict[str, np.ndarray] | None = None,
 ) -> None:
-    """Errors as points. Later backends are drawn smaller, so equal ones hide nobody."""
-    axis = ErrorAxis(ax, errors.values())
+    """Errors as points. Later backends are drawn smaller, so equal ones hide nobody.
+
+    `found` is that of `Elements`.
+    """
+    extra = {label: (found or {}).get(label, np.empty((2, 0))) for label in errors}
+    axis = ErrorAxis(ax, (np.append(each, extra[label][-1]) for label, each in errors.items()))
     columns = np.rint(scale.share(x) * _COLUMNS).astype(np.int64)
     base = 5.0 if len(x) <= 300 else 3.0 if len(x) <= 3000 else 1.9
     for lane, (label, each) in enumerate(errors.items()):
         kept = _thin(columns, each)
         size = base * (1 + 0.75 * (len(errors) - 1 - lane) / max(len(errors) - 1, 1))
         axis.draw(scale.place(x[kept]), each[kept], looks[label], lane, size)
+        if extra[label].size:
+            places, worst = scale.place(extra[label][0]), extra[label][-1]
+            axis.draw(places, worst, looks[label], lane, size + 2)
+            finite = np.isfinite(worst)
+            ax.plot(places[finite], np.minimum(worst[finite], LARGEST), **RING)
 
 
 def key(result: object, looks: dict[str, Look]) -> list[Artist]:

@@ -16,14 +16,14 @@ from accuracy.metrics.summary import Summary
 def error_distribution(canvas: Canvas, result: Any) -> None:
     """Each backend's histogram of ULP errors, with counts on a logarithmic axis."""
     backends = backends_of(result)
-    counts = {
-        k: [*each.histogram, each.unknown] for k, each in backends.items() if is_measured(each)
-    }
+    counts = {label: _buckets(each) for label, each in backends.items() if is_measured(each)}
     edges = Summary.histogram_edges
-    names = [*(f"≤ {_short(edge)}" for edge in edges[:-2]), "more", "∞ or NaN", "unknown"]
+    names = ["correctly\nrounded", "0.5, the\nwrong way"]
+    names += [*(f"≤ {_short(edge)}" for edge in edges[1:-2]), "more", "∞ or NaN", "unknown"]
     used = [any(bucket) for bucket in zip(*counts.values(), strict=True)]
-    last_finite = max([3, *np.flatnonzero(used[:-2])])
-    shown = [*range(last_finite + 1), len(names) - 2, *[len(names) - 1] * int(used[-1])]
+    last_finite = max([4, *np.flatnonzero(used[:-2])])
+    shown = [0, *[1] * used[1], *range(2, last_finite + 1), len(names) - 2]
+    shown += [len(names) - 1] * used[-1]
     ax = canvas.axes(f"Distribution of the errors of {subject(result)}", height=3.6)
     looks, width = backend_looks(backends), 0.82 / len(counts)
     tallest = max(max(each) for each in counts.values())
@@ -38,10 +38,22 @@ def error_distribution(canvas: Canvas, result: Any) -> None:
     ax.set_ylim(0.5, 2 * max(tallest, 4) ** 1.2)
     set_ticks(ax, "y", decades(1, 2 * tallest, 6))
     ax.set_xticks(range(len(shown)), [names[bucket] for bucket in shown])
-    ax.set_xlabel("error (ULP), each bucket starting where the one before ends")
+    searched = any(getattr(each, "searched", 0) for each in backends.values())
+    note = "\n(the bars count the samples; the maxima include a search near the worst)" * searched
+    ax.set_xlabel(f"error (ULP), each bucket starting where the one before ends{note}")
     ax.set_ylabel("elements")
     ax.grid(axis="y", color=WASH)
     canvas.legend([key_entry(label, each, looks[label]) for label, each in backends.items()])
+
+
+def _buckets(summary: Any) -> list[int]:
+    """The histogram with its first bucket divided, and then the unknown elements.
+
+    A result that is rounded the wrong way at a tie, or a hair from one, is also 0.5 ULP off.
+    """
+    first, *others = summary.histogram
+    correct = min(first, round(summary.correctly_rounded * summary.count)) if first else 0
+    return [correct, first - correct, *others, summary.unknown]
 
 
 def _short(edge: float) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,14 +13,21 @@ from matplotlib.lines import Line2D
 
 from accuracy import metrics
 from accuracy.display.plots.canvas import plain
-from accuracy.display.plots.palette import Look
+from accuracy.display.plots.palette import INK, Look
 from accuracy.display.plots.scales import ulps
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 
 if TYPE_CHECKING:
-    from accuracy.studies.sweep.result import Sweep
+    from accuracy.studies.sweep.result import Sweep, SweepErrors
     from accuracy.verdict.results import Comparison, Measurement
+
+
+#: The mark around a point that a search found.
+RING: dict[str, Any] = {
+    **{"marker": "o", "ms": 11, "mfc": "none", "mec": INK, "mew": 1.2, "linestyle": ""},
+    **{"label": "worst found by a search near the samples", "clip_on": False, "zorder": 5},
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,16 @@ class Elements:
     output_dtype: torch.dtype
     precise: np.ndarray
     errors: dict[str, np.ndarray]
+    #: For each backend, the worse inputs that a search found between the samples. The rows are
+    #: the arguments and then the error.
+    found: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def of(self, label: str) -> tuple[list[np.ndarray], np.ndarray]:
+        """One backend's arguments and errors, with those that a search found."""
+        rows = [*self.arguments, self.errors[label]]
+        if label in self.found:
+            rows = [np.append(*pair) for pair in zip(rows, self.found[label], strict=True)]
+        return rows[:-1], rows[-1]
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -51,10 +68,17 @@ def backends_of(result: Any) -> Mapping[str, Any]:
 def subject(result: Any) -> str:
     """What a title calls the result: "gelu in float16"."""
     name = getattr(result, "name", "") or getattr(result, "backend", "") or "the result"
+    if hasattr(result, "exhaustive"):
+        return f"{name} in {result.format.name}{extent(result)}"
     dtype = getattr(result, "dtype", None)
     if dtype is None:
         dtype = next((each.dtype for each in getattr(result, "inputs", ())), None)
     return f"{name} in {dtype_name(dtype)}" if dtype else name
+
+
+def extent(sweep: Sweep) -> str:
+    """What follows the name of a sweep that did not try every input."""
+    return " (interrupted)" if sweep.partial else "" if sweep.exhaustive else " (sampled)"
 
 
 def is_measured(summary: Any) -> bool:
@@ -81,6 +105,8 @@ def key_entry(label: str, summary: Any, look: Look) -> Line2D:
     ):
         if count:
             figures.append(f"{count:,} {words}")
+    if summary.max_ulp == math.inf and not summary.special_mismatches:
+        figures.append("a wrong ∞ or NaN between the samples")
     text = f"{plain(label, 40)}: {', '.join(figures)}"
     return Line2D([], [], color=look.colour, marker=look.marker, linestyle="", label=text)
 
@@ -160,7 +186,20 @@ def elements_of(result: Sweep | Comparison, arity: int) -> Elements:
     kept = {label: each.errors for label, each in result.backends.items()}
     errors = {label: np.abs(as_array(each)) for label, each in kept.items() if each is not None}
     precise = as_array(result.precise)
-    return Elements(list(columns), result.dtype, result.output_dtype, precise, errors)
+    found = {label: _found(result[label], each) for label, each in errors.items()}
+    found = {label: points for label, points in found.items() if points.size}
+    return Elements(list(columns), result.dtype, result.output_dtype, precise, errors, found)
+
+
+def _found(summary: SweepErrors, sampled: np.ndarray) -> np.ndarray:
+    """The worst input and the worst finite one, where they are worse than any sample."""
+    points = []
+    if summary.searched:
+        if summary.max_finite_ulp > sampled[np.isfinite(sampled)].max(initial=0):
+            points.append(np.append(summary.worst_finite_input, summary.max_finite_ulp))
+        if summary.max_ulp == math.inf and not np.isinf(sampled).any():
+            points.append(np.append(summary.worst_input, math.inf))
+    return np.array(points).T
 
 
 def arguments_of(result: Any) -> int:

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
 from accuracy.display.plots.canvas import Canvas, plain
-from accuracy.display.plots.palette import INK, VERDICTS, WORST_FIRST
+from accuracy.display.plots.palette import VERDICTS, WORST_FIRST, ink_on
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,7 +66,7 @@ def _grid(canvas: Canvas, frame: pd.DataFrame, title: str, noun: str, *, worst_f
                 [(x - 0.48, 0.96) for x, _ in cells], (y - 0.45, 0.9), color=colours, lw=0
             )
             for x, look in cells:
-                ink = "white" if sum(to_rgb(look.colour)) < 1.3 else INK
+                ink = ink_on(look.colour)
                 ax.text(x, y, look.marker, ha="center", va="center", size=8.5, color=ink)
         ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(length - 0.5, -0.5))
         ax.set_yticks(range(len(part)), [plain(_short(name), 42) for name in part.index])

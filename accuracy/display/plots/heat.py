@@ -15,20 +15,23 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch, Rectangle
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from accuracy.display.plots.canvas import WIDTH, Canvas, plain
 from accuracy.display.plots.curves import draw_points, key
 from accuracy.display.plots.elements import (
+    RING,
     Cells,
     backends_of,
     elements_of,
+    extent,
     is_measured,
     measured_parts,
     state_of,
     subject,
 )
-from accuracy.display.plots.palette import BLUE, FAINT, INK, backend_looks
+from accuracy.display.plots.palette import BLUE, FAINT, INK, backend_looks, ink_on
 from accuracy.display.plots.scales import InputScale, number, ulps
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of
@@ -59,6 +62,7 @@ _STYLE: dict[str, Any] = {
     "vmin": _EMPTY - 0.5,
     "vmax": len(_LEVELS) - 0.5,
 }
+_HALOED_RING = RING | {"path_effects": [withStroke(linewidth=3.2, foreground="white")]}
 _CLASSES = (
     *("−∞", "−huge", "−normal", "−tiny", "−subnormal", "−0"),
     *("+0", "subnormal", "tiny", "normal", "huge", "+∞", "NaN"),
@@ -71,24 +75,27 @@ def two_argument_map(canvas: Canvas, result: Sweep | Comparison) -> None:
     x, y = elements.arguments[:2]
     scales = [_subnormals_together(InputScale.of(v), elements.dtype) for v in (x, y)]
     sizes = [max(1, min(96, len(np.unique(v)) // 2, int(math.sqrt(len(v)) / 2))) for v in (x, y)]
-    cells = [
-        np.minimum((scale.share(values) * size).astype(int), size - 1)
-        for scale, values, size in zip(scales, (x, y), sizes, strict=True)
-    ]
     edges = [s.at(np.linspace(0, 1, n + 1)) for s, n in zip(scales, sizes, strict=True)]
     panels = _panels(canvas, result, f"Error of {subject(result)} over both arguments", 4.2)
     grids = []
-    for label, errors in elements.errors.items():
-        ax = panels[label]
+    for label in elements.errors:
+        ax, (arguments, errors) = panels[label], elements.of(label)
+        cells = [
+            np.minimum((scale.share(values) * size).astype(int), size - 1)
+            for scale, values, size in zip(scales, arguments, sizes, strict=False)
+        ]
         grids.append(_worst_levels(errors, (cells[1], cells[0]), (sizes[1], sizes[0])))
         ax.pcolormesh(*edges, grids[-1], rasterized=True, **_STYLE)
+        if (found := elements.found.get(label)) is not None:
+            ax.plot(scales[0].place(found[0]), scales[1].place(found[1]), **_HALOED_RING)
+            ax.set_title(f"{plain(label, 22)}: ○ {' and '.join(map(ulps, found[-1]))} ULP", size=10)
         scales[0].apply(ax, "x", ticks=8, margin=0)
         scales[1].apply(ax, "y", ticks=8, margin=0)
         ax.tick_params("x", labelrotation=90 * (len(panels) > 1))
         spacing = [" (by binade)" * (scale.smallest is not None) for scale in scales]
         ax.set(xlabel=f"first argument{spacing[0]}", ylabel=f"second argument{spacing[1]}")
     _share_rows(panels, elements.errors)
-    _key(canvas, grids)
+    _key(canvas, grids, f" (○ {RING['label']})" * bool(elements.found))
 
 
 def error_by_position(canvas: Canvas, result: Comparison | Measurement) -> None:
@@ -113,8 +120,8 @@ def error_by_position(canvas: Canvas, result: Comparison | Measurement) -> None:
         cells = Cells(each.shape, _CELLS, _CELLS)
         grids.append(_levels(cells.worst_errors(part)))
         height, width = (n * step - 0.5 for n, step in zip(cells.grid, cells.steps, strict=True))
-        extent = (-0.5, width, height, -0.5)
-        ax.imshow(grids[-1], aspect="auto", extent=extent, interpolation="nearest", **_STYLE)
+        corners = (-0.5, width, height, -0.5)
+        ax.imshow(grids[-1], aspect="auto", extent=corners, interpolation="nearest", **_STYLE)
         # Among many elements some are near zero, and so many ULP off, in every cell.
         if part.failing is not None and max(cells.steps) > 1:
             _outline(ax, cells.any(part.failing), cells.steps)
@@ -140,20 +147,23 @@ def _outline(ax: Axes, marked: np.ndarray, steps: list[int]) -> None:
 def special_values(canvas: Canvas, result: Sweep | Comparison) -> None:
     """The worst error for each class of input, or each pair of classes."""
     elements = elements_of(result, 1)
-    classes = [_classify(values, elements.dtype) for values in elements.arguments[:2]]
+    classified = {}
+    for label in elements.errors:
+        arguments, errors = elements.of(label)
+        classified[label] = [_classify(x, elements.dtype) for x in arguments[:2]], errors
     title = f"Worst error of {subject(result)} for each class of input"
     size, grids = len(_CLASSES), []
-    if len(classes) == 1:
+    if len(elements.arguments) == 1:
         labels = list(backends_of(result))
         ax = canvas.axes(title, height=1.9 + 0.36 * len(labels))
         grids.append(np.full((len(labels), size), _EMPTY))
-        for label, errors in elements.errors.items():
+        for label, (classes, errors) in classified.items():
             row = labels.index(label)
             grids[0][row] = _worst_levels(errors, (classes[0],), (size,))
             for column in np.unique(classes[0]):
                 worst = np.fmax.reduce(errors[classes[0] == column])
                 text = "?" if np.isnan(worst) else number(worst, 2)
-                colour = "white" if grids[0][row, column] > 5 else INK
+                colour = _ink(grids[0][row, column])
                 ax.text(column, row, text, ha="center", va="center", size=8, color=colour)
         names = [
             plain(label, 30) + ("" if label in elements.errors else f" ({state_of(each)})")
@@ -162,7 +172,7 @@ def special_values(canvas: Canvas, result: Sweep | Comparison) -> None:
         _class_grid(ax, grids[0], names, "input")
     else:
         panels = _panels(canvas, result, title, 4.4 if len(result) == 3 else 4.9)
-        for label, errors in elements.errors.items():
+        for label, (classes, errors) in classified.items():
             grids.append(_worst_levels(errors, (classes[1], classes[0]), (size, size)))
             _class_grid(panels[label], grids[-1], list(_CLASSES), "first argument")
             panels[label].set_ylabel("second argument")
@@ -177,8 +187,9 @@ def largest_errors(canvas: Canvas, result: Any) -> None:
     pairs = result.items() if isinstance(result, Mapping) else ((s.name, s) for s in result)
     cells: dict[tuple[str, str], Any] = {}
     for name, sweep in pairs:
-        column = {label: f"{plain(label, 18)}\n{sweep.format.name}" for label in sweep}
-        row = str(name)
+        where = sweep.format.name + extent(sweep)
+        column = {label: f"{plain(label, 18)}\n{where}" for label in sweep}
+        row = plain(name, 30)
         while any((row, each) in cells for each in column.values()):
             row += "′"  # another sweep of the same name
         cells |= {(row, column[label]): sweep[label] for label in sweep}
@@ -203,8 +214,8 @@ def largest_errors(canvas: Canvas, result: Any) -> None:
             ax.add_artist(Rectangle(corner, tab, 0.94, color="black", lw=0, zorder=2))
             count = f"{number(each.special_mismatches, 2)} wrong"
             ax.text(x + 0.495 - tab / 2, y, count, color="white", **style)
-        ax.text(x - tab / 2, y, text, color="white" if grid[y, x] > 5 else INK, **style)
-    _tiles(ax, grid, [plain(row, 30) for row in rows])
+        ax.text(x - tab / 2, y, text, color=_ink(grid[y, x]), **style)
+    _tiles(ax, grid, rows)
     ax.xaxis.tick_top()
     ax.set_xticks(range(len(columns)), columns)
     ax.tick_params(length=0, labelsize=9)
@@ -277,6 +288,10 @@ def _panels(canvas: Canvas, result: Any, title: str, height: float) -> dict[str,
             ax.set_axis_off()
             ax.text(0.5, 0.5, state_of(each), ha="center", color=FAINT, transform=ax.transAxes)
     return dict(zip(backends, axes, strict=True))
+
+
+def _ink(level: int) -> str:
+    return INK if level == _EMPTY else ink_on(_LEVELS[level][1])
 
 
 def _levels(errors: np.ndarray) -> np.ndarray:

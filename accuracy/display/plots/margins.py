@@ -59,7 +59,7 @@ def tolerance_margins(canvas: Canvas, result: Tolerance) -> None:
         for y, each in enumerate(trials):
             fate = "fault, missed" if getattr(each, rule) else "fault, rejected"
             ax.plot(x[y], y, ms=7, **_LOOKS["sound" if each.sound else fate])
-        ax.set_yticks(range(len(trials)), [plain(each.name, 44) for each in trials])
+        ax.set_yticks(range(len(trials)), [plain(each.label, 48) for each in trials])
         ax.set_ylim(len(trials) - 0.4, -0.6)
         ax.grid(color=WASH)
     noisy.tick_params(labelleft=False)

@@ -9,8 +9,17 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from matplotlib.colors import to_rgb
+
 INK, FAINT, LINE, WASH = "#1f2328", "#626b75", "#b9c0c7", "#eceff2"
 BLUE, SKY, GREEN, ORANGE, RED = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00"
+
+
+def ink_on(ground: str) -> str:
+    """Black or white, whichever has more contrast with a colour. That is at least 4.5 to 1."""
+    linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in to_rgb(ground)]
+    luminance = 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+    return "black" if (luminance + 0.05) / 0.05 > 1.05 / (luminance + 0.05) else "white"
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def _write(job: Job, execution: Execution, out: Path) -> Report:
     data = _replace_data(out / f"{job.name}-data", out / f"{job.name}.html", execution.files)
     report = Report(
         name=job.name,
-        title=job.notebook.title,
+        title=job.title,
         parameters=job.parameters,
         error=execution.error,
         findings=execution.findings,
@@ -95,7 +95,7 @@ def _write(job: Job, execution: Execution, out: Path) -> Report:
         _picture=next(filter(None, pictures), None),
     )
     _save(out / report.notebook, nbformat.v4.writes(node))
-    _save(out / report.page, render_page(report, node, job.notebook.path.parent))
+    _save(out / report.page, render_page(report, node, job))
     return report
 
 

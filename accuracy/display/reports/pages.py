@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -9,17 +10,20 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import jinja2
 import nbformat
 from bs4 import BeautifulSoup
 from markupsafe import Markup
 from nbconvert import HTMLExporter
+from pygments import highlight
 from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
 from traitlets.config import Config
 
 from accuracy.display.notebook import Finding, findings_of, inline_html
+from accuracy.display.reports.plan import Job, as_typed
 from accuracy.gate import Gated
 from accuracy.studies.export import records
 from accuracy.studies.survey.result import Survey
@@ -30,6 +34,9 @@ GENERATOR = '<meta content="accuracy report" name="generator"/>'
 _TEMPLATES = Path(__file__).parent / "templates"
 _ACTIVE = "script, link, iframe, frame, object, embed, base, meta[http-equiv]"
 _CSS_FETCH = re.compile(r"@import[^;]*;?|url\(\s*(?!\s*['\"]?\s*(?:data:|#))[^)]*\)", re.IGNORECASE)
+#: How results name a line of a notebook's cell.
+_LINE = re.compile(r"\bIn\[(\d+)\]:(\d+)")
+_CODE_STYLES = {"light": "xcode", "dark": "github-dark"}
 _SHOWN_TYPES = [
     "application/vnd.jupyter.widget-view+json",
     "text/html",
@@ -58,12 +65,18 @@ class Report(Gated):
     #: The first picture, as base64 PNG.
     _picture: str | None = None
 
+    @property
+    def faults(self) -> list[Finding]:
+        """The findings that are not ok, without the examples."""
+        return [each for each in self.findings if each.ok is False and not each.example]
+
     def objections(self) -> list[str]:
         """Its error and the findings that are not ok. A notebook must find something ok to pass."""
         found = [self.error] if self.error else []
-        found += [each.text for each in self.findings if each.ok is False]
-        if not found and not any(each.ok for each in self.findings):
-            found.append("nothing was judged: it has no finding that is ok or not ok")
+        found += [each.text for each in self.faults]
+        if not found and not any(each.ok and not each.example for each in self.findings):
+            aside = ", apart from examples" * any(each.example for each in self.findings)
+            found.append(f"nothing was judged: it has no finding that is ok or not ok{aside}")
         return found
 
 
@@ -73,24 +86,30 @@ def data_files(page: Path) -> set[str]:
     return {unquote(str(link["href"])) for link in links.select("a[href]")} if links else set()
 
 
-def render_page(report: Report, node: nbformat.NotebookNode, folder: Path) -> str:
-    """A report's page. Pictures that its text refers to are looked for in `folder`."""
+def render_page(report: Report, node: nbformat.NotebookNode, job: Job) -> str:
+    """A report's page. Pictures that its text refers to are looked for beside the notebook."""
     exporter = HTMLExporter(
         template_name="basic",
         template_file="page.html.j2",
         extra_template_paths=[str(_TEMPLATES)],
         exclude_anchor_links=True,
         embed_images=True,
+        filters={"numbered_code": _numbered_code},
         config=Config({"NbConvertBase": {"display_data_priority": _SHOWN_TYPES}}),
     )
     exporter.log.disabled = True  # It warns of each picture that has no description.
     try:
-        body, _ = exporter.from_notebook_node(node, {"metadata": {"path": str(folder)}})
+        resources = {"metadata": {"path": str(job.notebook.path.parent)}}
+        body, _ = exporter.from_notebook_node(node, resources)
     finally:
         exporter.log.disabled = False
     shown = findings_of(output for cell in node.cells for output in cell.get("outputs", ()))
     hidden = list((Counter(report.findings) - Counter(shown)).elements())
-    return _render("report.html.j2", report=report, body=Markup(_offline(body)), hidden=hidden)
+    soup = BeautifulSoup(_offline(body), "html.parser")
+    _link_lines(soup)
+    if job.variant and soup.h1:
+        soup.h1.append(f" ({job.variant})")
+    return _render("report.html.j2", report=report, body=Markup(soup), hidden=hidden)
 
 
 def render_index(reports: Sequence[Report], planned: int) -> str:
@@ -99,6 +118,7 @@ def render_index(reports: Sequence[Report], planned: int) -> str:
         "index.html.j2",
         reports=sorted(reports, key=lambda report: report.error is None),
         planned=planned,
+        counts=Counter(each.label for report in reports for each in report.findings),
         environments=sorted({report.environment for report in reports} - {""}),
     )
 
@@ -123,13 +143,38 @@ def solutions_start() -> str:
 def _render(template: str, **values: Any) -> str:
     loader = jinja2.FileSystemLoader(_TEMPLATES)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    environment.filters["inline"] = lambda text: Markup(inline_html(text))
+    environment.filters |= {"inline": _inline, "as_typed": as_typed}
     return environment.get_template(template).render(
         generator=Markup(GENERATOR),
-        highlighting=Markup(HtmlFormatter().get_style_defs(".highlight")),
+        highlighting={theme: _token_colours(style) for theme, style in _CODE_STYLES.items()},
         made=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         **values,
     )
+
+
+def _token_colours(style: str) -> Markup:
+    return Markup("\n".join(HtmlFormatter(style=style).get_token_style_defs(".highlight")))
+
+
+def _numbered_code(source: str, count: int | None) -> str:
+    """A cell's code, in which line 19 of `In[2]` has the id `In-2-19`."""
+    return highlight(source, PythonLexer(), HtmlFormatter(linespans=f"In-{count}" if count else ""))
+
+
+def _inline(text: str, page: str = "") -> Markup:
+    """A finding's text, whose places in the notebook lead to those lines of `page`."""
+    return Markup(_with_links(inline_html(text), page))
+
+
+def _with_links(escaped: str, page: str = "") -> str:
+    return _LINE.sub(rf'<a href="{quote(page)}#In-\1-\2">\g<0></a>', escaped)
+
+
+def _link_lines(soup: BeautifulSoup) -> None:
+    """Make a link of each place in the notebook that an output names."""
+    for text in soup.find_all(string=_LINE):
+        if not text.find_parent(["a", "style", "details"]):
+            text.replace_with(BeautifulSoup(_with_links(html.escape(text)), "html.parser"))
 
 
 def _offline(body: str) -> str:

@@ -6,6 +6,7 @@ import difflib
 import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from accuracy.display.reports.parameters import convert, read_yaml, split_items
 from accuracy.errors import AccuracyError
 
 MOST_RUNS = 1000
+_LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class Job:
     parameters: dict[str, Any]
     #: The working directory: a user's notebook runs in its own folder, as it does in Jupyter.
     folder: Path
+    #: The parameters that set it apart from the batch's other runs of its notebook, as text.
+    variant: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.notebook.title} ({self.variant})" if self.variant else self.notebook.title
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,7 @@ def plan(names: Sequence[str], given: Settings, file: Path | None = None) -> lis
         _check_names(own, [notebook])
         settings = common.overridden_by(own).overridden_by(given)
         jobs += _expand(notebook, settings, room=MOST_RUNS - len(jobs))
-    return list(_with_unique_names(jobs))
+    return list(_with_unique_names(_with_variants(jobs)))
 
 
 def _read_batch(file: Path) -> tuple[Settings, list[tuple[Notebook, Settings]] | None]:
@@ -128,12 +136,32 @@ def _expand(notebook: Notebook, settings: Settings, room: int) -> Iterator[Job]:
         raise AccuracyError(f"that is more than {MOST_RUNS:,} runs; split the grid")
     folder = Path.cwd() if notebook.is_bundled else notebook.path.parent
     for point in itertools.product(*axes.values()):
-        name = "-".join(map(_slug, (notebook.name, *point)))[:100]
+        name = "-".join(map(_slug, (notebook.name, *point)))
+        if len(name) > _LONGEST_NAME:  # Paths differ at their ends.
+            name = f"{name[: _LONGEST_NAME // 2 - 1]}_{name[-_LONGEST_NAME // 2 :]}"
         yield Job(notebook, name, fixed | dict(zip(axes, point, strict=True)), folder)
 
 
 def _slug(value: object) -> str:
     return re.sub(r"[^\w.-]+", "_", str(value)).strip("_.") or "_"
+
+
+def as_typed(value: object) -> str:
+    """A parameter's value as one would give it to `-p`."""
+    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _with_variants(jobs: Sequence[Job]) -> list[Job]:
+    values = [job.notebook.defaults | job.parameters for job in jobs]
+    seen = defaultdict(set)
+    for job, own in zip(jobs, values, strict=True):
+        for name, value in own.items():
+            seen[job.notebook.path, name].add(repr(value))
+    told = []
+    for job, own in zip(jobs, values, strict=True):
+        varied = [name for name in own if len(seen[job.notebook.path, name]) > 1]
+        told.append(replace(job, variant="; ".join(f"{n} = {as_typed(own[n])}" for n in varied)))
+    return told
 
 
 def _with_unique_names(jobs: Sequence[Job]) -> Iterator[Job]:
