@@ -24,7 +24,8 @@ _MOST_STEPS = 400
 
 
 def _times(factor: float) -> str:
-    return f"about {float(f'{factor:.2g}'):,.7g} times"
+    """A step's factor differs between elements, and `explain` gives that of their RMS."""
+    return f"about {float(f'{factor:.2g}'):,.7g} times where the error is large"
 
 
 def in_the_formula(case: Case) -> str | None:

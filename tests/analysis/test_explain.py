@@ -127,6 +127,20 @@ def test_an_error_below_float64s_own_rounding_is_traced():
     assert (result.culprit.op, result.amplifier.op) == ("aten.add", "aten.sub")
 
 
+def test_a_share_and_a_magnification_say_what_they_are_of():
+    def fn(x):
+        return 1 - x.cos()
+
+    x = torch.linspace(0.02, 0.2, 200).half()
+    result = accuracy.explain(fn, x)
+    assert "% of the squared error enters at aten.cos" in result.reason
+    true = x.double().cos()
+    gain = (true.norm() / (1 - true).norm()).item()  # the subtraction keeps the absolute error
+    assert f"the error {gain:.3g} times, in RMS over all elements" in result.reason
+    (cause,) = accuracy.compare(fn, x, backends=[])["eager"].causes
+    assert cause.evidence.endswith("times where the error is large")
+
+
 def test_a_wrong_integer_is_traced_to_the_rounding_that_tipped_it():
     x = torch.tensor([0.4999, 1.2, 2.4999, 3.1])
     result = accuracy.explain(lambda x: (x.abs().bfloat16() * 2).long(), x)
@@ -334,19 +348,3 @@ def test_a_fault_in_what_a_backend_returns_is_not_blamed_on_an_inner_step():
     x = torch.linspace(-2, 2, 50)
     result = accuracy.explain(lambda x: x.sin().exp().tanh() * 3, x, backend="returns-half")
     assert result.culprit.op == "aten.mul"
-
-
-def test_a_port_gives_its_magnification_once():
-    class Spread(nn.Module):
-        def forward(self, x):
-            return x.var(-1, correction=0)
-
-    class FromMoments(nn.Module):
-        def forward(self, x):
-            return (x * x).mean(-1) - x.mean(-1) ** 2
-
-    x = 100 + torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
-    result = accuracy.explain(nn.Sequential(Spread()), x, backend=nn.Sequential(FromMoments()))
-    assert "Cause: cancellation" in result.reason
-    assert result.reason.count("magnifies") == 1
-    assert "% of the squared error enters" in result.reason

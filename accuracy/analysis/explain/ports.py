@@ -43,19 +43,15 @@ def explain_port(
     later = {"error": error, "advice": advice, "modules": inspection.modules}
     if row is None or row.verdict == "undecided":
         return Explanation(label, reason, **later)  # type: ignore[arg-type]
-    steps, culprit, detail, is_magnified = _inside(runs, label, inspection, row)
-    if row.causes:
-        # That cause's evidence estimates the magnification which the detail has measured.
-        is_told = is_magnified and row.cause == "cancellation"
-        reason += f". Cause: {row.cause if is_told else row.causes[0]}"
+    steps, culprit, detail = _inside(runs, label, inspection, row)
+    reason += f". Cause: {row.causes[0]}" if row.causes else ""
     return Explanation(label, f"{reason}.{detail}", steps=steps, culprit=culprit, **later)  # type: ignore[arg-type]
 
 
 def _inside(
     runs: Runs, label: str, inspection: Inspection, row: ModuleCall
-) -> tuple[tuple[StepError, ...], StepError, str, bool]:
-    """The steps that lead to the failing tensor, the one to blame, words on that, and whether
-    those name a step that magnifies the error."""
+) -> tuple[tuple[StepError, ...], StepError, str]:
+    """The steps that lead to the failing tensor, the one to blame, and words on that."""
     target = inspection.rows[row]
     program, run = inspection.case(target)
     working = [step for step in program.steps if not parts.is_exact(step)]
@@ -63,9 +59,9 @@ def _inside(
     whole = StepError(0, "", row.path, "", *figures)
     if len(working) == 1:
         whole = replace(whole, op=working[0].name, source=working[0].source)
-        return (whole,), whole, f" Its one step, {whole.op}, errs as no sound kernel would.", False
+        return (whole,), whole, f" Its one step, {whole.op}, errs as no sound kernel would."
     if not working or not is_small(program):
-        return (whole,), whole, "", False
+        return (whole,), whole, ""
     own = cache(lambda: _own_piece(runs, label, inspection, target))
     subject = Subject(
         program, Backend(label, given=own), replace(run, record_again=own), runs.oracle
@@ -73,13 +69,13 @@ def _inside(
     try:
         found = explain_steps(subject)
     except AccuracyError:
-        return (whole,), whole, "", False
+        return (whole,), whole, ""
     if found.culprit is None:
-        return (whole,), whole, "", False
+        return (whole,), whole, ""
     # A step of a child that the backend has fused away counts as this module's.
     culprit = replace(found.culprit, module=row.path)
     steps = tuple(culprit if step is found.culprit else step for step in found.steps)
-    return steps, culprit, f" There {found.reason}", found.amplifier is not None
+    return steps, culprit, f" There {found.reason}"
 
 
 def _own_piece(runs: Runs, label: str, inspection: Inspection, target: Boundary) -> Program:

@@ -137,7 +137,8 @@ def _report(subject: Subject, finding: _Finding) -> Explanation:
     amplifier = amplifier_of(program, ledger, culprit)
     reason += f". It {fault}." if fault else "."
     if amplifier:
-        reason += f" {rows[amplifier[0]].place} then magnifies the error {amplifier[1]:.3g} times."
+        times = f"{amplifier[1]:.3g} times, in RMS over all elements"
+        reason += f" {rows[amplifier[0]].place} then magnifies the error {times}."
     advice = advise(subject, culprit, shares) if finding.repeatable else None
     magnifier = rows[amplifier[0]] if amplifier else None
     return Explanation(label, reason, error, steps, rows[culprit], magnifier, advice)
