@@ -20,6 +20,7 @@ dependencies:
   - nbconvert-core
   - nbformat
   - jinja2
+  - nh3
   - pyyaml
   - typer
   - tqdm

@@ -1,8 +1,10 @@
 """What a page says and how it looks, from notebooks that need not run."""
 
 import base64
+import re
 
 import nbformat
+import pandas as pd
 import pytest
 import torch
 from bs4 import BeautifulSoup
@@ -110,6 +112,19 @@ def test_instructions_for_a_widget_stay_out_of_the_page(tmp_path):
     told = new_markdown_cell("Press Replay", metadata={"tags": ["interactive"]})
     text = rendered(tmp_path, new_markdown_cell("Read this"), told)
     assert ("Read this" in text, "Press Replay" in text) == (True, False)
+
+
+def test_a_page_keeps_styles_and_drawings_and_drops_what_runs(tmp_path):
+    styled = pd.DataFrame({"a": [1, 2]}).style.highlight_max(color="pink").to_html()
+    drawing = '<svg viewBox="0 0 9 9"><rect width="4" stroke-width="2" fill="red"/></svg>'
+    active = '<a href="javascript:go()" onclick="go()">go</a><script>go()</script><img src="a.png">'
+    page = soup(rendered(tmp_path, showing({"text/html": styled + drawing + active})))
+    output = page.select_one(".output")
+    assert "pink" in output.style.string
+    assert output.select(re.search(r"#\w+", output.style.string)[0])[0].text == "2"
+    assert output.rect.attrs == {"width": "4", "stroke-width": "2", "fill": "red"}
+    assert "go()" not in str(output)
+    assert "[not embedded: a.png]" in output.text
 
 
 @pytest.fixture

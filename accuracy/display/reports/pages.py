@@ -23,6 +23,7 @@ from pygments.lexers import PythonLexer
 from traitlets.config import Config
 
 from accuracy.display.notebook import Finding, findings_of, inline_html
+from accuracy.display.reports.offline import offline
 from accuracy.display.reports.plan import Job, as_typed
 from accuracy.gate import Gated
 from accuracy.studies.export import records
@@ -32,8 +33,6 @@ from accuracy.studies.survey.result import Survey
 GENERATOR = '<meta content="accuracy report" name="generator"/>'
 
 _TEMPLATES = Path(__file__).parent / "templates"
-_ACTIVE = "script, link, iframe, frame, object, embed, base, meta[http-equiv]"
-_CSS_FETCH = re.compile(r"@import[^;]*;?|url\(\s*(?!\s*['\"]?\s*(?:data:|#))[^)]*\)", re.IGNORECASE)
 #: How results name a line of a notebook's cell.
 _LINE = re.compile(r"\bIn\[(\d+)\]:(\d+)")
 _CODE_STYLES = {"light": "xcode", "dark": "github-dark"}
@@ -105,7 +104,7 @@ def render_page(report: Report, node: nbformat.NotebookNode, job: Job) -> str:
         exporter.log.disabled = False
     shown = findings_of(output for cell in node.cells for output in cell.get("outputs", ()))
     hidden = list((Counter(report.findings) - Counter(shown)).elements())
-    soup = BeautifulSoup(_offline(body), "html.parser")
+    soup = offline(body)
     _link_lines(soup)
     if job.variant and soup.h1:
         soup.h1.append(f" ({job.variant})")
@@ -175,21 +174,3 @@ def _link_lines(soup: BeautifulSoup) -> None:
     for text in soup.find_all(string=_LINE):
         if not text.find_parent(["a", "style", "details"]):
             text.replace_with(BeautifulSoup(_with_links(html.escape(text)), "html.parser"))
-
-
-def _offline(body: str) -> str:
-    """The body without what runs or fetches. The page's content policy blocks whatever is left."""
-    soup = BeautifulSoup(body, "html.parser")
-    for tag in soup.select(_ACTIVE):
-        tag.extract()
-    for tag in soup.select("[src]"):
-        if not (source := str(tag["src"])).startswith("data:"):
-            tag.replace_with(f"[not embedded: {source}]")
-    for tag in soup.find_all(True):
-        for name in [n for n in tag.attrs if n.startswith("on") or n in ("srcset", "poster")]:
-            del tag[name]
-        if tag.has_attr("style"):
-            tag["style"] = _CSS_FETCH.sub("", str(tag["style"]))
-        if tag.name == "style" and tag.string:
-            tag.string = _CSS_FETCH.sub("", tag.string)
-    return str(soup)
