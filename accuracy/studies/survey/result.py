@@ -201,7 +201,10 @@ class Survey(Exportable, Gated):
         rows = f"{len(self):,} rows" if self.complete else f"{len(self):,} of {self.planned:,} rows"
         device, version = self.selection["device"], self.environment["versions"]["torch"]
         name = "Survey" if self.complete else "UNFINISHED survey"
-        return f"{name}: {rows} on {device}, torch {version}"
+        most = self.selection.get("max_samples")
+        return f"{name}: {rows} on {device}, torch {version}" + (
+            f" (sampled: at most {most} cases of each kind for an operator and dtype)" * bool(most)
+        )
 
     def _tables(self) -> list[tuple[list[str], list[list[Any]], str]]:
         failing = self.worst(len(self))
