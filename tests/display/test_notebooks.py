@@ -86,6 +86,7 @@ def test_findings_give_the_figures_of_their_tables(standard):
     assert f"is {ulps(errors.max_finite_ulp.max())} ULP" in said["02-half-precision"]
     assert f"reaches {ulps(2.0**53)} ULP" in said["05-float64-leak"]  # zero, for all of 53 bits
     assert "This is a sample" in said["08-survey"]
+    assert "does not pass" not in said["08-survey"]  # which would count a failure twice
     assert re.search(r"made up.*: 8 \(5 in .*; 3 whose operator", said["09-triage"])
 
 

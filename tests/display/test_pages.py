@@ -108,6 +108,12 @@ def test_a_place_in_the_notebook_leads_to_its_line(tmp_path):
     assert soup(render_index([report(STAGED)], 1)).select(f"a[href='mine.html{target}']")
 
 
+def test_a_cells_messages_are_folded_together(tmp_path):
+    messages = [new_output("stream", name="stderr", text=f"{word}\n") for word in ("one", "two")]
+    page = soup(rendered(tmp_path, new_code_cell("", outputs=messages)))
+    assert [each.pre.text.split() for each in page.select("details")] == [["one", "two"]]
+
+
 def test_instructions_for_a_widget_stay_out_of_the_page(tmp_path):
     told = new_markdown_cell("Press Replay", metadata={"tags": ["interactive"]})
     text = rendered(tmp_path, new_markdown_cell("Read this"), told)

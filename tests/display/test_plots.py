@@ -2,6 +2,7 @@ import copy
 import io
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib as mpl
@@ -221,6 +222,14 @@ def test_every_picture_of_a_sampled_sweep_says_so(samples):
     swept = accuracy.sweep(torch.exp, "float16", low=1, high=2, samples=samples)
     for figure in (plot([swept]), *(plot(swept, kind) for kind in kinds_of(swept))):
         assert any("sampled" in text for text in texts(figure)) == bool(samples)
+
+
+@pytest.mark.parametrize("most", [None, 3])
+def test_a_sampled_survey_says_so(most):
+    stored = survey()
+    result = replace(stored, selection=stored.selection | {"max_samples": most})
+    titles = [plot(result, kind).get_suptitle() for kind in ("operators", "verdicts", "rules")]
+    assert {"sampled" in text for text in (repr(result), *titles)} == {bool(most)}
 
 
 def test_a_fault_is_named_by_the_snr_at_which_it_is_drawn():

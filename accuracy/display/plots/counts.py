@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from accuracy.display.plots.canvas import Canvas, plain
+from accuracy.display.plots.elements import extent
 from accuracy.display.plots.palette import INK, ORANGE, VERDICTS, WASH, backend_looks
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def verdict_counts(canvas: Canvas, result: Survey) -> None:
     frame = result.to_frame()
     counts = Counter(zip(frame.backend, frame.verdict, strict=True))
     colours = {name: look.colour for name, look in VERDICTS.items()} | {"skipped": "#d0d4d9"}
-    _stacked(canvas, "Verdicts of each backend", "cases", counts, colours)
+    _stacked(canvas, f"Verdicts of each backend{extent(result)}", "cases", counts, colours)
 
 
 def rule_disagreements(canvas: Canvas, result: Survey) -> None:
@@ -35,9 +36,8 @@ def rule_disagreements(canvas: Canvas, result: Survey) -> None:
     names = {"false_alarms": "fails a result that is ok", "misses": "passes one that is not"}
     counts = {(rule, names[k]): int(row[k]) for rule, row in totals.iterrows() for k in names}
     colours = dict(zip(names.values(), (ORANGE, "#882255"), strict=True))
-    _stacked(
-        canvas, "Where the usual pass rules disagree with the verdict", "cases", counts, colours
-    )
+    title = f"Where the usual pass rules disagree with the verdict{extent(result)}"
+    _stacked(canvas, title, "cases", counts, colours)
 
 
 def change_counts(canvas: Canvas, result: Diff) -> None:

@@ -76,9 +76,13 @@ def subject(result: Any) -> str:
     return f"{name} in {dtype_name(dtype)}" if dtype else name
 
 
-def extent(sweep: Sweep) -> str:
-    """What follows the name of a sweep that did not try every input."""
-    return " (interrupted)" if sweep.partial else "" if sweep.exhaustive else " (sampled)"
+def extent(result: Any) -> str:
+    """What follows the name of a sweep or a survey that did not try all of its inputs."""
+    if hasattr(result, "selection"):
+        ended, sampled = result.complete, result.selection.get("max_samples")
+    else:
+        ended, sampled = not result.partial, not result.exhaustive
+    return " (sampled)" * bool(sampled) if ended else " (unfinished)"
 
 
 def is_measured(summary: Any) -> bool:

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from accuracy.display.plots.canvas import Canvas, plain
+from accuracy.display.plots.elements import extent
 from accuracy.display.plots.palette import VERDICTS, WORST_FIRST, ink_on
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ def operators_by_backend(canvas: Canvas, result: Survey) -> None:
     """Each operator's worst verdict on each backend and dtype, the worst operators first."""
     frame = result.to_frame()
     frame = frame.assign(row=frame.op.astype(str))
-    _grid(canvas, frame, "Worst verdict of each operator", "operators", worst_first=True)
+    title = f"Worst verdict of each operator{extent(result)}"
+    _grid(canvas, frame, title, "operators", worst_first=True)
 
 
 def stress_cases(canvas: Canvas, result: Stress) -> None:

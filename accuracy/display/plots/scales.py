@@ -22,12 +22,12 @@ _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 def number(value: float, digits: int = 3) -> str:
     """A number as it is printed in a picture.
 
-    >>> number(-1e-8), number(0.5), number(65504.0), number(2.5e20)
-    ('−10⁻⁸', '0.5', '65,504', '2.5×10²⁰')
+    >>> number(-1e-8), number(0.5), number(65504.0), number(2.5e20), number(130, 2)
+    ('−10⁻⁸', '0.5', '65,504', '2.5×10²⁰', '130')
     """
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "∞" if value > 0 else "−∞"
-    if 1000 <= abs(value) < 1e5 and digits <= 3:
+    if 100 <= abs(value) < 1e5 and digits <= 3:
         text = f"{value:,.0f}"
     elif value == 0 or 1e-3 <= abs(value) < 1e5:
         text = f"{value + 0:.{digits}g}" if abs(value) < 999 else f"{value:,.{max(digits, 5)}g}"

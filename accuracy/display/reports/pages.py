@@ -94,7 +94,10 @@ def render_page(report: Report, node: nbformat.NotebookNode, job: Job) -> str:
         exclude_anchor_links=True,
         embed_images=True,
         filters={"numbered_code": _numbered_code},
-        config=Config({"NbConvertBase": {"display_data_priority": _SHOWN_TYPES}}),
+        config=Config(
+            NbConvertBase={"display_data_priority": _SHOWN_TYPES},
+            CoalesceStreamsPreprocessor={"enabled": True},
+        ),
     )
     exporter.log.disabled = True  # It warns of each picture that has no description.
     try:
