@@ -137,7 +137,10 @@ def test_a_page_keeps_styles_and_drawings_and_drops_what_runs(tmp_path):
 def pages(tmp_path):
     findings = [STAGED, GOOD, BAD, Finding("A note.")]
     picture = base64.b64encode(png(Picture(figsize=(9.2, 2)), dpi=100)).decode()
-    tables = html_table(["a_long_column_name"] * 8, [range(8)]), html_table(["op"], [["exp"]])
+    tables = (
+        html_table(["a_long_column_name"] * 8, [[*range(7), "a few words " * 5]]),
+        html_table(["op"], [["exp"]]),
+    )
     html = [{"text/html": x} for x in (*tables, *(each._repr_html_() for each in findings))]
     return rendered(tmp_path, showing({"image/png": picture}, *html)), render_index(
         [report(*findings)], 2
@@ -163,5 +166,6 @@ def test_on_a_phone_a_picture_enlarges_and_only_a_cut_table_says_so(chromium, pa
     tab.locator("img").click()
     assert tab.locator("img").bounding_box()["width"] >= 860
     assert tab.evaluate("document.documentElement.scrollWidth") <= 400
+    assert tab.locator("td", has_text="a few words").bounding_box()["width"] > 250
     cues = "all => all.slice(0, 2).map(each => getComputedStyle(each, '::before').visibility)"
     assert tab.locator(".output").evaluate_all(cues) == ["visible", "hidden"]

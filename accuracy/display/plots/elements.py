@@ -197,13 +197,13 @@ def elements_of(result: Sweep | Comparison, arity: int) -> Elements:
 
 def _found(summary: SweepErrors, sampled: np.ndarray) -> np.ndarray:
     """The worst input and the worst finite one, where they are worse than any sample."""
-    points = []
+    points: list[tuple[Any, float]] = []
     if summary.searched:
         if summary.max_finite_ulp > sampled[np.isfinite(sampled)].max(initial=0):
-            points.append(np.append(summary.worst_finite_input, summary.max_finite_ulp))
+            points.append((summary.worst_finite_input, summary.max_finite_ulp))
         if summary.max_ulp == math.inf and not np.isinf(sampled).any():
-            points.append(np.append(summary.worst_input, math.inf))
-    return np.array(points).T
+            points.append((summary.worst_input, math.inf))
+    return np.array([np.append(*point) for point in points]).T
 
 
 def arguments_of(result: Any) -> int:

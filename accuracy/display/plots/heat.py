@@ -62,7 +62,7 @@ _STYLE: dict[str, Any] = {
     "vmin": _EMPTY - 0.5,
     "vmax": len(_LEVELS) - 0.5,
 }
-_HALOED_RING = RING | {"path_effects": [withStroke(linewidth=3.2, foreground="white")]}
+_HALO: dict[str, Any] = {"path_effects": [withStroke(linewidth=3.2, foreground="white")]}
 _CLASSES = (
     *("−∞", "−huge", "−normal", "−tiny", "−subnormal", "−0"),
     *("+0", "subnormal", "tiny", "normal", "huge", "+∞", "NaN"),
@@ -87,7 +87,7 @@ def two_argument_map(canvas: Canvas, result: Sweep | Comparison) -> None:
         grids.append(_worst_levels(errors, (cells[1], cells[0]), (sizes[1], sizes[0])))
         ax.pcolormesh(*edges, grids[-1], rasterized=True, **_STYLE)
         if (found := elements.found.get(label)) is not None:
-            ax.plot(scales[0].place(found[0]), scales[1].place(found[1]), **_HALOED_RING)
+            ax.plot(scales[0].place(found[0]), scales[1].place(found[1]), **RING, **_HALO)
             ax.set_title(f"{plain(label, 22)}: ○ {' and '.join(map(ulps, found[-1]))} ULP", size=10)
         scales[0].apply(ax, "x", ticks=8, margin=0)
         scales[1].apply(ax, "y", ticks=8, margin=0)

@@ -35,6 +35,8 @@ GENERATOR = '<meta content="accuracy report" name="generator"/>'
 _TEMPLATES = Path(__file__).parent / "templates"
 #: How results name a line of a notebook's cell.
 _LINE = re.compile(r"\bIn\[(\d+)\]:(\d+)")
+#: On a narrow page, only cells of more characters wrap.
+_LONG_CELL = 32
 _CODE_STYLES = {"light": "xcode", "dark": "github-dark"}
 _SHOWN_TYPES = [
     "application/vnd.jupyter.widget-view+json",
@@ -109,6 +111,9 @@ def render_page(report: Report, node: nbformat.NotebookNode, job: Job) -> str:
     hidden = list((Counter(report.findings) - Counter(shown)).elements())
     soup = offline(body)
     _link_lines(soup)
+    for cell in soup.select(".output td"):
+        if len(cell.text) > _LONG_CELL:
+            cell["data-long"] = ""
     if job.variant and soup.h1:
         soup.h1.append(f" ({job.variant})")
     return _render("report.html.j2", report=report, body=Markup(soup), hidden=hidden)
