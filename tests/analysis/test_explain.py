@@ -127,6 +127,20 @@ def test_an_error_below_float64s_own_rounding_is_traced():
     assert (result.culprit.op, result.amplifier.op) == ("aten.add", "aten.sub")
 
 
+def test_a_share_and_a_magnification_say_what_they_are_of():
+    def fn(x):
+        return 1 - x.cos()
+
+    x = torch.linspace(0.02, 0.2, 200).half()
+    result = accuracy.explain(fn, x)
+    assert "% of the squared error enters at aten.cos" in result.reason
+    true = x.double().cos()
+    gain = (true.norm() / (1 - true).norm()).item()  # the subtraction keeps the absolute error
+    assert f"the error {gain:.3g} times, in RMS over all elements" in result.reason
+    (cause,) = accuracy.compare(fn, x, backends=[])["eager"].causes
+    assert cause.evidence.endswith("times where the error is large")
+
+
 def test_a_wrong_integer_is_traced_to_the_rounding_that_tipped_it():
     x = torch.tensor([0.4999, 1.2, 2.4999, 3.1])
     result = accuracy.explain(lambda x: (x.abs().bfloat16() * 2).long(), x)

@@ -121,7 +121,8 @@ def _report(subject: Subject, finding: _Finding) -> Explanation:
 
     culprit, fault = culprit_of(subject, ledger, shares)
     share = f"{min(abs(shares[culprit]), 1):.0%}"
-    reason = f"{_size(error)}, and {share} of it enters at {rows[culprit].place}"
+    whole = "the squared error" if math.isfinite(error) else "it"
+    reason = f"{_size(error)}, and {share} of {whole} enters at {rows[culprit].place}"
     behind = parts.steps_behind(program, culprit, ledger.seen)[:-1]
     hidden = [step for step in behind if step in subject.live and not parts.is_exact(step)]
     if hidden and not finding.repeatable:
@@ -136,7 +137,8 @@ def _report(subject: Subject, finding: _Finding) -> Explanation:
     amplifier = amplifier_of(program, ledger, culprit)
     reason += f". It {fault}." if fault else "."
     if amplifier:
-        reason += f" {rows[amplifier[0]].place} then magnifies the error {amplifier[1]:.3g} times."
+        times = f"{amplifier[1]:.3g} times, in RMS over all elements"
+        reason += f" {rows[amplifier[0]].place} then magnifies the error {times}."
     advice = advise(subject, culprit, shares) if finding.repeatable else None
     magnifier = rows[amplifier[0]] if amplifier else None
     return Explanation(label, reason, error, steps, rows[culprit], magnifier, advice)
