@@ -28,6 +28,7 @@ dependencies:
   - cloudpickle
   - psutil
   - filelock
+  - webencodings
   - safetensors
   - pip
   - pip:
