@@ -23,10 +23,10 @@ def without_explanations(monkeypatch):
     monkeypatch.setattr(assertion, "describe_failure", lambda trial, label: "")
 
 
-def is_accepted(fn, inputs, backend):
+def is_accepted(fn, inputs, backend, numerics=None):
     try:
         with warnings.catch_warnings(action="ignore"):
-            assert_accurate(fn, *inputs, backend=backend)
+            assert_accurate(fn, *inputs, backend=backend, numerics=numerics)
     except AssertionError:
         return False
     return True
@@ -70,7 +70,7 @@ def passes(kernel, upcast=None):
         result, back = kernel.fn(*substitute(inputs, torch.Tensor, widened)), iter(dtypes)
         return substitute(result, torch.Tensor, lambda x: x.to(next(back)))
 
-    return is_accepted(reference if upcast else kernel.fn, inputs, kernel.kernel)
+    return is_accepted(reference if upcast else kernel.fn, inputs, kernel.kernel, kernel.numerics)
 
 
 def test_an_upcast_to_float64_rejects_no_sound_kernel():

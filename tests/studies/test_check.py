@@ -194,7 +194,7 @@ def test_pins_and_bounds_keep_the_search_inside_what_the_kernel_is_for():
     inputs = rand(4, 16), rand(16)
     assert not check(torch.mul, *inputs, backend=kernel)
     result = check(
-        torch.mul, *inputs, backend=kernel, pin={0: -1}, bounds={1: (0, None)}, seconds=2
+        torch.mul, *inputs, backend=kernel, pin={0: -1}, bounds={1: (0, None)}, seconds=600
     )
     assert (result.ok, result.unsupported) == (True, ())
 

@@ -169,7 +169,8 @@ class Plan:
 
     def extremes(self) -> Iterator[Recipe]:
         plain = replace(self.usual, gradients=False, varies_state=False)
-        for extreme, slot in itertools.product(EXTREMES, self.reals[:2]):
+        free = [slot for slot in self.reals if slot.name not in self.space.limited]
+        for extreme, slot in itertools.product(EXTREMES, free[:2]):
             only = slot.name * (len(self.reals) > 1)
             yield from self._fresh([replace(plain, extreme=extreme, only=only)])
 

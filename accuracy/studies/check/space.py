@@ -74,6 +74,8 @@ class Space:
         self._pinned = self._pins(pin)
         self._is_finite = all(map(is_finite, tensors_of(program.result)))
         limited = self._by_key(bounds, "bounds")
+        #: The names of the slots that the user has bounded, which get no extreme values either.
+        self.limited = {slot.name for slot in limited}
         self.slots = [self._bounded(slot, limited.get(slot)) for slot in self.slots]
         self.inputs = self.slots[: len(self.inputs)]
         self.dimensions = list(self._dimensions())
