@@ -15,8 +15,9 @@ from accuracy.analysis.modules.inspection import Inspection
 from accuracy.analysis.modules.ruling import is_decisive, needs_of, with_modules
 from accuracy.analysis.runs import Runs
 from accuracy.analysis.trial import Trial
+from accuracy.backends.choosing import resolve
 from accuracy.backends.devices import device_of
-from accuracy.backends.running import Backend, resolve
+from accuracy.backends.running import Backend
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.metrics import absolute_error, ulp_error

@@ -10,8 +10,9 @@ from typing import Any
 from accuracy.analysis.modules.ruling import with_modules
 from accuracy.analysis.runs import Runs
 from accuracy.analysis.trial import Access, Trial
+from accuracy.backends.choosing import resolve
 from accuracy.backends.registry import DEFAULT_BACKENDS, optional_among
-from accuracy.backends.running import Run, resolve
+from accuracy.backends.running import Run
 from accuracy.causes.probes import Arguments
 from accuracy.oracle.program import Program, tensors_of
 from accuracy.oracle.recording.arrays import takes_arrays

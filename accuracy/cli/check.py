@@ -251,8 +251,8 @@ def _of_function(
 ) -> dict[str, Check]:
     import torch
 
+    from accuracy.backends.choosing import resolve
     from accuracy.backends.devices import move_function, move_tensors
-    from accuracy.backends.running import resolve
     from accuracy.inputs.expressions import parse_function
     from accuracy.studies.check import check
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import accuracy
-from accuracy.backends.running import resolve, run_backend
+from accuracy.backends.choosing import resolve
+from accuracy.backends.running import run_backend
 
 E4M3, E5M2, BRAIN = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
 

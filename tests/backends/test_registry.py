@@ -3,7 +3,7 @@ import torch
 
 import accuracy
 from accuracy import AccuracyError
-from accuracy.backends.running import resolve
+from accuracy.backends.choosing import resolve
 
 
 def verdict_of(name):

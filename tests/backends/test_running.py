@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import accuracy
-from accuracy.backends.running import prepare_backend, resolve, run_backend
+from accuracy.backends.choosing import resolve
+from accuracy.backends.running import prepare_backend, run_backend
 
 IN_PROCESS = ["decomp", "jit", "jit-saved", "export", "inductor"]
 EDGE = ["executorch", "xnnpack", "onnxruntime"]

@@ -5,7 +5,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import accuracy
-from accuracy.backends.running import resolve, run_backend
+from accuracy.backends.choosing import resolve
+from accuracy.backends.running import run_backend
 from accuracy.oracle import room
 from accuracy.oracle.program import Program
 

@@ -15,8 +15,9 @@ from accuracy.analysis.explain.result import Advice, Explanation, StepError
 from accuracy.analysis.explain.steps import explain_steps
 from accuracy.analysis.explain.subject import Subject
 from accuracy.analysis.runs import Runs
+from accuracy.backends.choosing import resolve
 from accuracy.backends.devices import device_of
-from accuracy.backends.running import Backend, Run, resolve
+from accuracy.backends.running import Backend, Run
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.arrays import takes_arrays

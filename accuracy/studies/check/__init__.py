@@ -8,7 +8,8 @@ from numbers import Real
 from typing import Any
 
 from accuracy.analysis.assertion import one_backend
-from accuracy.backends.running import Backend, resolve
+from accuracy.backends.choosing import resolve
+from accuracy.backends.running import Backend
 from accuracy.errors import AccuracyError
 from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.recording.isolation import copy_inputs

@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils._pytree import tree_leaves
 
 from accuracy.analysis.compare import compare
+from accuracy.backends.choosing import resolve
 from accuracy.backends.registry import Defaults
-from accuracy.backends.running import resolve
 from accuracy.errors import AccuracyError, describe
 from accuracy.inputs.opinfo import describe_call
 from accuracy.logs import Failure

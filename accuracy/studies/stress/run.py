@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from accuracy.analysis.compare import measure
+from accuracy.backends.choosing import resolve
 from accuracy.backends.devices import device_of
-from accuracy.backends.running import Backend, Ready, Run, prepare_backend, resolve
+from accuracy.backends.running import Backend, Ready, Run, prepare_backend
 from accuracy.backends.snapshot import Snapshot
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from accuracy.backends.choosing import resolve
 from accuracy.backends.registry import DEFAULT_BACKENDS, is_built_in, optional_among
-from accuracy.backends.running import Backend, resolve
+from accuracy.backends.running import Backend
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name, parse_dtype
 from accuracy.inputs.opinfo import DEFAULT_SEED

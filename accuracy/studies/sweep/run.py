@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from accuracy.backends import devices
+from accuracy.backends.choosing import resolve
 from accuracy.backends.prepared import Skipped
-from accuracy.backends.running import resolve
 from accuracy.errors import AccuracyError
 from accuracy.floats import Format, dtype_name, format_of
 from accuracy.floats.names import storage_of

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from accuracy import internals
-from accuracy.backends.running import resolve, run_backend
+from accuracy.backends.choosing import resolve
+from accuracy.backends.running import run_backend
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, ulp
 from accuracy.metrics.doubts import doubts
