@@ -34,17 +34,18 @@ def least_numerics(
     passes: Callable[[Numerics], bool],
 ) -> Numerics | None:
     """The first of the usual declarations under which `passes`, from the narrowest on."""
+    if causes and causes[0] in _MISTAKES:
+        return None
     if narrow := _returned_in(program, outputs):
         additions = [Numerics(intermediates=narrow)]
     elif all(ref.dtype == torch.float64 for ref in program.outputs):  # half formats allow anything
-        additions = [Numerics(intermediates="float32")] * any(name in _BY_CAUSE for name in causes)
-        additions = [Numerics(subnormals="flush"), *additions]
+        additions = [Numerics(subnormals="flush")]
+        if any(name in _BY_CAUSE for name in causes):
+            additions.append(Numerics(intermediates="float32"))
     else:
         additions = [*_shortcuts(program), *(x for name in causes for x in _BY_CAUSE.get(name, ()))]
     if "narrow_accumulator" in causes:  # its noise may be no larger than that of TF32
         additions = [x for x in additions if not x.operands]
-    if causes and causes[0] in _MISTAKES:
-        return None
     wider = dict.fromkeys(declared | addition for addition in additions)
     return next((x for x in wider if x != declared and passes(x)), None)
 
