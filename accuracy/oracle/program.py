@@ -371,3 +371,13 @@ def _as_recorded(result: Tensor, ref: Ref) -> Tensor:
         return result.to(ref.dtype)
     target = torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype, device=result.device)
     return target.copy_(result)
+
+
+def rewired(step: Step, operands: Mapping[Ref, Ref]) -> Step:
+    args, kwargs = substitute((step.args, step.kwargs), Ref, lambda ref: operands.get(ref, ref))
+    return replace(step, args=args, kwargs=kwargs)
+
+
+def cast_step(ref: Ref, dtype: torch.dtype) -> Step:
+    op, result = torch.ops.aten._to_copy.default, replace(ref, dtype=dtype)
+    return Step(op, (ref,), {"dtype": dtype}, (result,), pointwise=True, moves=True)

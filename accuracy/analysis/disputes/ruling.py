@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from accuracy.analysis.disputes.closeness import Closeness, wide
-from accuracy.analysis.disputes.sides import Side, cast_step, is_exact, narrows, program_of, rewired
+from accuracy.analysis.disputes.sides import Side, is_exact, narrows, program_of
 from accuracy.analysis.seeking import is_small
 from accuracy.analysis.tolerance import limits_covering
 from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.floats import dtype_name, format_of
 from accuracy.metrics import absolute_error
-from accuracy.oracle.program import Program
+from accuracy.oracle.program import Program, cast_step, rewired
 from accuracy.oracle.truth.api import settle
 from accuracy.verdict.results import Measurement
 
@@ -218,7 +218,7 @@ def _as_reference(mine: Side, other: Side) -> Program:
             down = cast_step(given, dtype)
             steps += [down, cast_step(down.outputs[0], given.dtype)]
             through[given] = steps[-1].outputs[0]
-    steps += [rewired(step, lambda x: through.get(x, x)) for step in program.steps]
+    steps += [rewired(step, through) for step in program.steps]
     ref = through.get(ref, ref)
     for dtype in (mine.value.dtype, other.value.dtype):
         if narrows(ref.dtype, dtype) or (ref.dtype, dtype) == (torch.complex128, torch.complex64):

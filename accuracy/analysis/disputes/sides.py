@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
@@ -16,12 +16,18 @@ from accuracy.analysis.disputes.closeness import Closeness
 from accuracy.analysis.disputes.size import check_operand, check_steps
 from accuracy.floats import dtype_name, format_of
 from accuracy.floats.numerics import STANDARD, Numerics
-from accuracy.oracle.program import Program, Ref, Slot, Step, needed_steps, substitute
+from accuracy.oracle.program import (
+    Program,
+    Ref,
+    Slot,
+    Step,
+    needed_steps,
+    rewired,
+    substitute,
+)
 from accuracy.oracle.recording.casts import with_casts
 from accuracy.oracle.recording.checking import is_near, same_values
 from accuracy.oracle.recording.script import BY_POINTER, Operand, Script
-
-aten = torch.ops.aten
 
 _AFFINE = {"aten.mul", "aten.div", "aten.add", "aten.sub", "aten.rsub", "aten.neg"}
 #: A kernel's wrapper may go on for so many steps, as when it adds up partial sums.
@@ -85,16 +91,6 @@ def is_exact(step: Step) -> bool:
     (source,), (target,) = step.operands, step.outputs
     alike = source.dtype.is_floating_point and target.dtype.is_floating_point
     return source.dtype == target.dtype or (alike and not narrows(source.dtype, target.dtype))
-
-
-def cast_step(ref: Ref, dtype: torch.dtype) -> Step:
-    options, result = {"dtype": dtype}, replace(ref, dtype=dtype)
-    return Step(aten._to_copy.default, (ref,), options, (result,), pointwise=True, moves=True)
-
-
-def rewired(step: Step, change: Callable[[Ref], Ref]) -> Step:
-    args, kwargs = substitute((step.args, step.kwargs), Ref, change)
-    return replace(step, args=args, kwargs=kwargs)
 
 
 def program_of(
@@ -171,7 +167,7 @@ class _Graph:
         for old in script.steps:
             if not any(ref in needed for ref in old.outputs):
                 continue
-            step = rewired(old, lambda ref: same.get(ref, ref))
+            step = rewired(old, same)
             if step.moves or is_cast(step):
                 call = step.op, step.slots, repr(substitute((step.args, step.kwargs), Ref, id))
                 if (first := seen.setdefault(call, step)) is not step:

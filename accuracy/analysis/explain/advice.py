@@ -19,7 +19,7 @@ from accuracy.analysis.explain.result import Advice
 from accuracy.analysis.explain.subject import Subject
 from accuracy.backends.running import run_backend
 from accuracy.errors import AccuracyError
-from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
+from accuracy.oracle.program import Program, Ref, Step, rewired, substitute, tensors_of
 from accuracy.processwide import gradual_underflow
 
 #: Unless told otherwise the advice aims to halve the error, and is not given for less than a tenth.
@@ -262,7 +262,7 @@ def in_float32(program: Program, layers: Collection[str]) -> Program:
         operands = {
             ref: read(ref, widened(ref.dtype) if kept else ref.dtype) for ref in step.operands
         }
-        step = parts.rewired(step, operands)
+        step = rewired(step, operands)
         if kept:
             current.update({ref: replace(ref, dtype=widened(ref.dtype)) for ref in step.outputs})
             args, kwargs = substitute((step.args, step.kwargs), torch.dtype, widened)

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.causes.tracing import run_wide
-from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
+from accuracy.oracle.program import (
+    Program,
+    Ref,
+    Step,
+    needed_steps,
+    rewired,
+    tensors_of,
+)
 
 Values = dict[Ref, Tensor]
 
@@ -48,11 +55,6 @@ def cut(program: Program, targets: Sequence[Ref], given: Mapping[Ref, Tensor] = 
     fresh = {ref: Ref.like(value) for ref, value in given.items()}
     steps = [rewired(step, fresh) for step in program.steps]
     return with_steps(program, steps, targets, {fresh[ref]: given[ref] for ref in given})
-
-
-def rewired(step: Step, operands: Mapping[Ref, Ref]) -> Step:
-    args, kwargs = substitute((step.args, step.kwargs), Ref, lambda ref: operands.get(ref, ref))
-    return replace(step, args=args, kwargs=kwargs)
 
 
 def is_exact(step: Step) -> bool:

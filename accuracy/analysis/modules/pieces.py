@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +13,7 @@ from accuracy import internals
 from accuracy.analysis.modules.boundaries import Boundary
 from accuracy.analysis.modules.outline import Outline
 from accuracy.causes.tracing import run_wide
-from accuracy.oracle.program import Program, Ref, Slot, Step, substitute
-
-aten = torch.ops.aten
+from accuracy.oracle.program import Program, Ref, Slot, Step, cast_step, rewired
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +77,8 @@ class Cutter:
         leaves: dict[Ref, Tensor] = {}
 
         def cast(ref: Ref, dtype: torch.dtype) -> Ref:
-            result, options = replace(ref, dtype=dtype), {"dtype": dtype}
-            steps.append(Step(aten._to_copy.default, (ref,), options, (result,), **_COPY))
-            return result
+            steps.append(cast_step(ref, dtype))
+            return steps[-1].outputs[0]
 
         def leaf(boundary: Boundary) -> Ref:
             tensor = read(boundary).to(boundary.ref.device)
@@ -134,9 +130,6 @@ class Cutter:
         return early and all(x.name == "aten._to_copy" and x.dtype == dtype for x in readers)
 
 
-_COPY: dict[str, Any] = {"pointwise": True, "moves": True}
-
-
 def _looked_up(step: Step, whole: Program, given: Mapping[Ref, Tensor]) -> Tensor | None:
     """The rows of an embedding, which are exact. The oracle would widen the whole table first."""
     if step.name != "aten.embedding" or not whole.undefined.keys().isdisjoint(step.operands):
@@ -145,8 +138,3 @@ def _looked_up(step: Step, whole: Program, given: Mapping[Ref, Tensor]) -> Tenso
     if table is None or indices is None or not ((indices >= 0) & (indices < len(table))).all():
         return None
     return table.detach()[indices]
-
-
-def rewired(step: Step, operands: Mapping[Ref, Ref]) -> Step:
-    args, kwargs = substitute((step.args, step.kwargs), Ref, lambda ref: operands.get(ref, ref))
-    return replace(step, args=args, kwargs=kwargs)
