@@ -63,6 +63,8 @@ if TYPE_CHECKING:
     from accuracy.verdict.results import Cause as Cause
     from accuracy.verdict.results import Comparison as Comparison
     from accuracy.verdict.results import Measurement as Measurement
+    from accuracy.words import Status as Status
+    from accuracy.words import Verdict as Verdict
 
 _HOMES = {
     "AccuracyError": "errors",
@@ -83,12 +85,14 @@ _HOMES = {
     "Replay": "studies.replay.result",
     "Replays": "studies.replay.result",
     "Shrunk": "analysis.shrink",
+    "Status": "words",
     "StepError": "analysis.explain.result",
     "Stress": "studies.stress.result",
     "Survey": "studies.survey.result",
     "Sweep": "studies.sweep.result",
     "Tolerance": "analysis.tolerance",
     "UnknownValueError": "errors",
+    "Verdict": "words",
     "Watch": "studies.watch.result",
     "assert_accurate": "analysis.assertion",
     "capture": "taps.files",

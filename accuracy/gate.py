@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-OK = ("accurate", "within_budget")
-JUDGED = (*OK, "inaccurate", "wrong")
+from accuracy.words import JUDGED, OK, Verdict
 
 _MOST_REASONS = 3
 
@@ -43,7 +42,7 @@ class Outcome:
 
     @property
     def fails(self) -> bool:
-        return self.verdict not in (*OK, "skipped") and not self.excused
+        return self.verdict not in (*OK, Verdict.SKIPPED) and not self.excused
 
 
 def objections_to(outcomes: Iterable[Outcome], optional: Collection[str] = ()) -> list[str]:
@@ -84,6 +83,6 @@ def _why_unjudged(outcome: Outcome) -> str:
 
 def _failure(alike: list[Outcome], total: int) -> str:
     first = alike[0]
-    state = "gave an error" if first.verdict == "error" else f"is {first.verdict}"
+    state = "gave an error" if first.verdict == Verdict.ERROR else f"is {first.verdict}"
     where = f" in {len(alike):,} of {total:,} cases, first in {first.case}" if first.case else ""
     return f"{first.backend} {state}{where}{f': {first.reason}' if first.reason else ''}"

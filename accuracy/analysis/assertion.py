@@ -26,6 +26,7 @@ from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
 from accuracy.tables import printable
 from accuracy.verdict.modules import ModuleCall
+from accuracy.words import FAULTY, Verdict
 
 _SHOWN_INPUTS, _SHOWN_MODULES = 6, 3
 
@@ -86,9 +87,9 @@ def assert_accurate(
     if trial.passes(label):
         return
     measured = trial.comparison[label]
-    if measured.verdict == "undecided" and is_eager:
+    if measured.verdict == Verdict.UNDECIDED and is_eager:
         inspection = runs.inspect_eager()
-    if measured.verdict == "undecided" and inspection:
+    if measured.verdict == Verdict.UNDECIDED and inspection:
         if inspection.culprit is None:
             return
         if is_eager or not all(row.ok or row.shared for row in inspection.modules):
@@ -106,7 +107,7 @@ def assert_accurate(
 def _first_weakness(inspection: Inspection) -> ModuleCall | None:
     """The culprit, or else a module that is ok only because eager is no better."""
     culprit = inspection.culprit
-    if culprit and culprit.verdict != "undecided":
+    if culprit and culprit.verdict != Verdict.UNDECIDED:
         return culprit
     return next((row for row in inspection.modules if row.shared), None)
 
@@ -116,7 +117,7 @@ def describe_module(label: str, inspection: Inspection, row: ModuleCall) -> str:
     verdict = "inaccurate" if row.ok else row.verdict
     lines = [f"{label} is {verdict} in {row.place}: {row.reason}"]
     target = inspection.rows[row]
-    if inspection.findings[target].cause or row.verdict == "undecided":
+    if inspection.findings[target].cause or row.verdict == Verdict.UNDECIDED:
         lines += [f"  cause: {cause}" for cause in row.causes]
     else:
         with inspection.settings():
@@ -152,10 +153,10 @@ def describe_failure(trial: Trial, label: str) -> str:
     lines += [f"  cause: {cause}" for cause in measured.causes]
     lines += [f"  {measured.remedy}"] * bool(measured.needs)
     places = [i for i, part in enumerate(measured.parts) if part.verdict == measured.verdict]
-    if measured.verdict not in ("inaccurate", "wrong") or not places:
+    if measured.verdict not in FAULTY or not places:
         return "\n".join(lines)
     part = measured.parts[places[0]]
-    index = trial.verdicts[label][places[0]].index
+    index = trial.rulings[label][places[0]].index
     index = part.worst_index if index is None else index
     if index is None or part.summary is None:
         return "\n".join(lines)

@@ -23,6 +23,7 @@ from accuracy.oracle.truth.tiled import part_of
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.hearing import Hearing
 from accuracy.verdict.results import Measurement
+from accuracy.words import FAULTY
 
 #: A script holds its tensors as text.
 _MOST_SCRIPT_BYTES = 2**23
@@ -126,7 +127,7 @@ class CloseUp:
         """Why a backend has no elements to set against the true ones."""
         whole = self.trial.comparison[label]
         part = whole.parts[self.place] if whole.parts else whole
-        if part.summary is None or self.trial.verdicts[label][self.place].test == "dtype":
+        if part.summary is None or self.trial.rulings[label][self.place].test == "dtype":
             return f"{part.verdict}: {part.reason}"
         return "" if part.output.numel() else "this output has no elements"
 
@@ -195,7 +196,7 @@ class CloseUp:
     def script(self) -> str:
         """Source that fails for as long as the backend has this fault."""
         trial, found = self.trial, self.measurement
-        if found.verdict not in ("inaccurate", "wrong"):
+        if found.verdict not in FAULTY:
             raise AccuracyError(f"there is no fault to reproduce: {self.label} is {found.verdict}")
         access = trial.access.get(self.label)
         if not (access and access.ready and trial.arguments):

@@ -18,6 +18,7 @@ from accuracy.oracle.program import Program, tensors_of
 from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Comparison, Measurement
+from accuracy.words import Verdict
 
 
 @takes_arrays
@@ -62,7 +63,7 @@ def compare(
 def measurement_of(runs: Runs, label: str) -> Measurement:
     """With the verdicts on its modules. Eager's are judged only if its outputs are undecided."""
     whole, inspection = runs.trial.comparison[label], runs.inspection(label)
-    if label == "eager" and whole.verdict == "undecided":
+    if label == "eager" and whole.verdict == Verdict.UNDECIDED:
         inspection = runs.inspect_eager()
     return with_modules(whole, inspection) if inspection else whole
 

@@ -22,6 +22,7 @@ from accuracy.errors import UnknownValueError
 from accuracy.floats import Format, format_of, round_to_format
 from accuracy.oracle.program import Program
 from accuracy.oracle.tiles.tiling import Tile
+from accuracy.words import Status
 
 _SAMPLE, _BINADES = 2**18, 2**11
 
@@ -96,7 +97,7 @@ def gather(trial: Trial, budget: Budget, labels: Sequence[str]) -> Iterator[Outp
         whole = _joined([*parts, block[:]])
         if len(whole.true):
             yield replace(whole, block=Block(program, number, used.cpu()))
-        elif (precise := trial.comparison["eager"].parts[place].precise).status == "unknown":
+        elif (precise := trial.comparison["eager"].parts[place].precise).status == Status.UNKNOWN:
             raise UnknownValueError(f"a tolerance needs the precise result: {precise.reason}")
     truth.release()
     budget.release()

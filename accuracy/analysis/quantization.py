@@ -12,6 +12,7 @@ from accuracy.metrics import summarize
 from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.truth.api import precise
 from accuracy.oracle.truth.result import Precise
+from accuracy.words import Status
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,7 +64,7 @@ def quantization_error(
 def _truths(fn: Callable[..., Any], inputs: Any, kwargs: Any) -> list[Precise]:
     leaves = internals.tree_leaves(precise(fn, *inputs, kwargs=kwargs))
     truths = [x for x in leaves if isinstance(x, Precise)]
-    if unknown := next((x for x in truths if x.status == "unknown"), None):
+    if unknown := next((x for x in truths if x.status == Status.UNKNOWN), None):
         name = getattr(fn, "__name__", type(fn).__name__)
         raise AccuracyError(
             f"{name} has no true value, so pass one layer at a time: {unknown.reason}"

@@ -21,7 +21,7 @@ from accuracy.floats import format_of, round_to_format, ulp
 from accuracy.oracle.program import Program, tensors_of
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Measurement
-from accuracy.verdict.ruling import Verdict
+from accuracy.verdict.ruling import Ruling
 
 _CALL = "fn(*inputs, **kwargs)"
 # The backends that need torch alone. Any other is run through this package.
@@ -152,13 +152,13 @@ def _check(trial: Trial, measured: Measurement, place: int | None) -> str:
         return f'assert len(flatten(result)) == {count}, "the number of outputs is wrong"'
     if place is None:
         place = next(i for i, part in enumerate(measured.parts) if part.verdict == measured.verdict)
-    part, verdict = measured.parts[place], trial.verdicts[measured.backend][place]
+    part, ruling = measured.parts[place], trial.rulings[measured.backend][place]
     pick = f"output = flatten(result)[{_position(trial, measured, place)}]\n"
-    if verdict.test in ("shape", "dtype"):
-        wanted = tuple(part.precise.shape) if verdict.test == "shape" else part.precise.dtype
-        return f"{pick}assert output.{verdict.test} == {wanted}, output.{verdict.test}"
-    rows = "".join(f"    {row!r},\n" for row in _truth(part, verdict))
-    total = "max(excess)" if verdict.beyond is not None else "sum(excess) / len(excess)"
+    if ruling.test in ("shape", "dtype"):
+        wanted = tuple(part.precise.shape) if ruling.test == "shape" else part.precise.dtype
+        return f"{pick}assert output.{ruling.test} == {wanted}, output.{ruling.test}"
+    rows = "".join(f"    {row!r},\n" for row in _truth(part, ruling))
+    total = "max(excess)" if ruling.beyond is not None else "sum(excess) / len(excess)"
     return (
         "# The flat index, the true value, and a limit halfway to the error that was seen.\n"
         f'truth = [\n{rows}]\n{pick}{_CHECK}\nassert {total} <= 1, "the fault is still there"'
@@ -171,10 +171,10 @@ def _position(trial: Trial, measured: Measurement, place: int) -> int:
     return next((i for i, x in enumerate(returned) if x is measured.parts[place].output), place)
 
 
-def _truth(part: Measurement, verdict: Verdict) -> list[tuple[int, str, float]]:
+def _truth(part: Measurement, ruling: Ruling) -> list[tuple[int, str, float]]:
     precise, output = part.precise, part.output.cpu()
-    chosen = precise.known.cpu() & (True if verdict.beyond is None else verdict.beyond.cpu())
-    if verdict.beyond is None and output.is_floating_point():  # the others would dilute the mean
+    chosen = precise.known.cpu() & (True if ruling.beyond is None else ruling.beyond.cpu())
+    if ruling.beyond is None and output.is_floating_point():  # the others would dilute the mean
         off = chosen & (output.double() != round_to_format(precise.value.cpu(), precise.dtype))
         chosen = off if off.any() else chosen
     values, residuals = precise.value.cpu().flatten(), precise.residual.cpu().flatten()

@@ -14,7 +14,8 @@ from accuracy.oracle.tiles.slicing import count, largest_tensor
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.tiled import Truth
 from accuracy.verdict.results import Cause
-from accuracy.verdict.ruling import Verdict
+from accuracy.verdict.ruling import Ruling
+from accuracy.words import FAULTY, Verdict
 
 #: A search emulates many faults, so it keeps to programs with tensors of this size,
 _SMALL = 2**20
@@ -38,18 +39,18 @@ def causes_of(
     truth: Truth,
     place: int,
     output: Tensor,
-    verdict: Verdict,
+    ruling: Ruling,
     worst: tuple[int, ...] | None,
 ) -> tuple[Cause, ...]:
     """`worst` is the element to look around, if the verdict names none."""
     if is_small(subject.program):
-        return find_causes(subject, place, output, truth.whole()[place], verdict)
-    index = worst if verdict.index is None else verdict.index
-    if index is None or verdict.name not in ("within_budget", "inaccurate", "wrong"):
+        return find_causes(subject, place, output, truth.whole()[place], ruling)
+    index = worst if ruling.index is None else ruling.index
+    if index is None or ruling.verdict not in (Verdict.WITHIN_BUDGET, *FAULTY):
         return ()
     # Failures that reach the last element may be a tail, which shows there.
     last = tuple(size - 1 for size in output.shape)
-    if verdict.beyond is not None and verdict.beyond[last]:
+    if ruling.beyond is not None and ruling.beyond[last]:
         index = last
     tile = small_tile(truth, place, index)
     assert tile.box is not None
@@ -57,11 +58,11 @@ def causes_of(
     own = subject.budget.tiling is truth.tiling
     program = budget.standing_alone() if own else truth.tiling.program_of(tile)
     from_inputs = truth.tiling.kept.keys().isdisjoint(program.leaves)
-    window = Window(subject.program, place, tile, verdict.beyond, from_inputs)
+    window = Window(subject.program, place, tile, ruling.beyond, from_inputs)
     part = replace(subject, program=program, budget=budget, window=window)
-    beyond = verdict.beyond if verdict.beyond is None else tile.of(verdict.beyond)
+    beyond = ruling.beyond if ruling.beyond is None else tile.of(ruling.beyond)
     found = find_causes(
-        part, 0, tile.of(output.to_dense()), precise, replace(verdict, beyond=beyond)
+        part, 0, tile.of(output.to_dense()), precise, replace(ruling, beyond=beyond)
     )
     subject.budget.release()
     truth.release()

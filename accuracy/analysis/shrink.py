@@ -23,6 +23,7 @@ from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.results import Measurement
 from accuracy.verdict.ruling import overall
+from accuracy.words import FAULTY
 
 #: Dimensions that are cut together: the place of a tensor among the arguments, and its dimension.
 Axes = tuple[tuple[int, int], ...]
@@ -99,8 +100,8 @@ def shrink(
         )
 
     def worst_index(trial: Trial) -> tuple[int, ...]:
-        verdicts = trial.verdicts.get(chosen.label, ())
-        return next((v.index for v in verdicts if not v.ok and v.index), ())
+        rulings = trial.rulings.get(chosen.label, ())
+        return next((v.index for v in rulings if not v.ok and v.index), ())
 
     def fails(arguments: tuple[Sequence[Any], Any]) -> tuple[int, ...] | None:
         nonlocal best
@@ -131,11 +132,11 @@ def shrink(
 
 def _symptom(trial: Trial, label: str) -> str | None:
     """The kind of failure. Smaller inputs must keep it, or they would show another fault."""
-    if label not in trial.verdicts:
+    if label not in trial.rulings:
         return "outputs" if trial.runs[label].status == "ran" else None
-    if overall(trial.verdicts[label]).name not in ("inaccurate", "wrong"):
+    if overall(trial.rulings[label]).verdict not in FAULTY:
         return None
-    tests = {verdict.test for verdict in trial.verdicts[label]}
+    tests = {ruling.test for ruling in trial.rulings[label]}
     return next((test for test in ("shape", "dtype", "special") if test in tests), "values")
 
 

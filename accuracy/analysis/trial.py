@@ -35,8 +35,9 @@ from accuracy.verdict.hearing import Hearing
 from accuracy.verdict.judging import hear
 from accuracy.verdict.matching import Mismatch, matched_outputs, output_paths, unseen_outputs
 from accuracy.verdict.results import Cause, Comparison, Measurement
-from accuracy.verdict.ruling import Verdict, overall
+from accuracy.verdict.ruling import Ruling, overall
 from accuracy.verdict.versus import versus_eager
+from accuracy.words import FAULTY, Status, Verdict
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Trial:
         self.outputs: dict[str, list[Tensor]] = {}
         self.mismatches: dict[str, str] = {}
         #: Of the backends that have been judged, for each output.
-        self.verdicts: dict[str, list[Verdict]] = {}
+        self.rulings: dict[str, list[Ruling]] = {}
         self.summaries: dict[str, list[Summary | None]] = {}
         for label, run in runs.items():
             if run.status == "ran":
@@ -99,7 +100,7 @@ class Trial:
         other = copy.copy(self)
         vars(other).pop("comparison", None)
         other.runs = {**self.runs, label: replace(self.runs[label], numerics=numerics)}
-        other.verdicts = {name: x for name, x in self.verdicts.items() if name != label}
+        other.rulings = {name: x for name, x in self.rulings.items() if name != label}
         other.summaries = dict(self.summaries)
         return other
 
@@ -115,15 +116,15 @@ class Trial:
         return [Hearing(budget, *part[:2], eager=part[2], **self.limits) for part in parts]
 
     def _needs(self, label: str, parts: Sequence[Measurement]) -> Numerics | None:
-        verdicts, outputs = self.verdicts[label], self.outputs[label]
-        failed = {x.test for x in verdicts if x.name in ("inaccurate", "wrong")}
+        rulings, outputs = self.rulings[label], self.outputs[label]
+        failed = {x.test for x in rulings if x.verdict in FAULTY}
         if not failed or failed & {"shape", "special", "max_ulp"}:
             return None
 
         def passes(numerics: Numerics) -> bool:
             hearings = self._hearings(label, outputs, numerics=numerics)
             hear(self.truth, [hearings])
-            return all(hearings[place].verdict().ok for place in self._held(label))
+            return all(hearings[place].ruling().ok for place in self._held(label))
 
         causes = [cause.name for part in parts if not part.ok for cause in part.causes]
         return least_numerics(self.program, outputs, self.runs[label].numerics, causes, passes)
@@ -140,8 +141,8 @@ class Trial:
     @gradual_underflow()
     def judge(self, labels: Iterable[str]) -> None:
         """Those that ran, in one pass over the tiles. Equal results share a verdict."""
-        new = [x for x in labels if x in self.outputs and x not in self.verdicts]
-        twins = {x: next(y for y in (*self.verdicts, *new) if self._alike(x, y)) for x in new}
+        new = [x for x in labels if x in self.outputs and x not in self.rulings]
+        twins = {x: next(y for y in (*self.rulings, *new) if self._alike(x, y)) for x in new}
         hearings = {
             label: self._hearings(label, self.outputs[label])
             for label in new
@@ -150,24 +151,27 @@ class Trial:
         if hearings:
             hear(self.truth, list(hearings.values()))
         for label, heard in hearings.items():
-            verdicts = self.verdicts[label] = [hearing.verdict() for hearing in heard]
+            rulings = self.rulings[label] = [hearing.ruling() for hearing in heard]
             summaries = self.summaries[label] = [hearing.summary for hearing in heard]
             for place, reason in self._unseen(label).items():
-                verdicts[place], summaries[place] = Verdict("undecided", reason, "unknown"), None
+                rulings[place], summaries[place] = (
+                    Ruling(Verdict.UNDECIDED, reason, "unknown"),
+                    None,
+                )
             for place in self.runs[label].omitted or ():
-                verdicts[place], summaries[place] = Verdict("accurate"), None  # no objection
+                rulings[place], summaries[place] = Ruling(Verdict.ACCURATE), None  # no objection
             self._allow_narrower(label)
         for label, twin in twins.items():
-            self.verdicts[label], self.summaries[label] = self.verdicts[twin], self.summaries[twin]
+            self.rulings[label], self.summaries[label] = self.rulings[twin], self.summaries[twin]
 
     def _allow_narrower(self, label: str) -> None:
         """A dump in a narrower dtype is not `wrong` if its values are sound for that dtype."""
-        verdicts = self.verdicts[label]
-        narrower = [place for place, x in enumerate(verdicts) if x.test == "dtype"]
+        rulings = self.rulings[label]
+        narrower = [place for place, x in enumerate(rulings) if x.test == "dtype"]
         if narrower and self.runs[label].omitted is not None and (needs := self._needs(label, ())):
             for place in narrower:
-                reason = f"{verdicts[place].reason.partition(';')[0]}; it needs {needs.spelling()}"
-                verdicts[place] = replace(verdicts[place], name="inaccurate", reason=reason)
+                reason = f"{rulings[place].reason.partition(';')[0]}; it needs {needs.spelling()}"
+                rulings[place] = replace(rulings[place], verdict=Verdict.INACCURATE, reason=reason)
 
     def _held(self, label: str) -> list[int]:
         omitted = self.runs[label].omitted or ()
@@ -189,36 +193,37 @@ class Trial:
     def passes(self, label: str) -> bool:
         """Whether it is ok, for which no other backend needs a verdict."""
         self.judge([label])
-        return label in self.verdicts and overall(self.verdicts[label]).ok
+        return label in self.rulings and overall(self.rulings[label]).ok
 
     @gradual_underflow()
     def is_excused(self, label: str) -> bool:
         """Whether it is ok but for weaknesses that eager has too."""
         self.judge([label, "eager"])
         places = range(len(self.program.outputs))
-        if label not in self.verdicts or not self._comparable(label, places):
+        if label not in self.rulings or not self._comparable(label, places):
             return False
         if self.program.restated:  # then eager ran the user's own kernel, which excuses nothing
             return False
-        if self._shares(label, self.outputs["eager"], self.verdicts["eager"]):
+        if self._shares(label, self.outputs["eager"], self.rulings["eager"]):
             return True
         plain = eager_without_upcasts(self.program)
         if plain is None:
             return False
         hearings = self._hearings("eager", plain)
         hear(self.truth, [hearings])
-        return self._shares(label, plain, [hearing.verdict() for hearing in hearings])
+        return self._shares(label, plain, [hearing.ruling() for hearing in hearings])
 
-    def _shares(self, label: str, eager: Sequence[Tensor], theirs: Sequence[Verdict]) -> bool:
-        mine, weak = self.verdicts[label], [x.name in ("inaccurate", "wrong") for x in theirs]
+    def _shares(self, label: str, eager: Sequence[Tensor], theirs: Sequence[Ruling]) -> bool:
+        mine, weak = self.rulings[label], [x.verdict in FAULTY for x in theirs]
         if not all(
-            x.ok or (x.name != "undecided" and shared) for x, shared in zip(mine, weak, strict=True)
+            x.ok or (x.verdict != Verdict.UNDECIDED and shared)
+            for x, shared in zip(mine, weak, strict=True)
         ):
             return False
         excuses = [x.to_dense() if shared else None for x, shared in zip(eager, weak, strict=True)]
         hearings = self._hearings(label, self.outputs[label], excuses)
         hear(self.truth, [hearings])
-        return all(x.ok or hearing.verdict().ok for x, hearing in zip(mine, hearings, strict=True))
+        return all(x.ok or hearing.ruling().ok for x, hearing in zip(mine, hearings, strict=True))
 
     def true_element(self, place: int, index: Sequence[int]) -> Precise:
         (precise,) = self.truth.of(Tile((place,), tuple(range(at, at + 1) for at in index)))
@@ -244,7 +249,7 @@ class Trial:
         run, program = self.runs[label], self.program
         precise = program.restructure(self._precise)
         if label not in self.outputs:
-            verdict = "wrong" if run.status == "ran" else run.status
+            verdict = Verdict.WRONG if run.status == "ran" else Verdict(run.status)
             reason = self.mismatches.get(label, run.reason)
             output = returned_part(run.output)
             return Measurement(label, verdict, reason, output=output, precise=precise)
@@ -261,14 +266,14 @@ class Trial:
             self._part(label, place, path, subject)
             for place, path in enumerate(output_paths(program.result))
         ]
-        whole, places = overall(self.verdicts[label]), self._held(label)
+        whole, places = overall(self.rulings[label]), self._held(label)
         culprit = next(
-            (p for p in parts if (p.verdict, p.reason) == (whole.name, whole.reason)), None
+            (p for p in parts if (p.verdict, p.reason) == (whole.verdict, whole.reason)), None
         )
         where = f"output {culprit.path}: " if culprit and len(parts) > 1 and whole.reason else ""
         measured = [summary for summary in self.summaries[label] if summary is not None]
         declared, reason = self._declarations(label), where + whole.reason
-        if declared and whole.name != "accurate":
+        if declared and whole.verdict != Verdict.ACCURATE:
             allowed = (f"{x.source} declares {x.numerics.spelling()}" for x in declared)
             reason = "; ".join([reason, *allowed])
         if run.omitted:
@@ -276,7 +281,7 @@ class Trial:
             reason = "; ".join(filter(None, [reason, held]))
         return Measurement(
             label,
-            whole.name,
+            whole.verdict,
             reason,
             merge(measured) if len(measured) == len(places) - len(self._unseen(label)) else None,
             program.restructure([part.output for part in parts]),
@@ -295,29 +300,29 @@ class Trial:
 
     def _part(self, label: str, place: int, path: str, subject: Subject) -> Measurement:
         if place not in self._held(label):
-            return Measurement(label, "skipped", "it does not hold this output", path=path)
-        output, verdict = self.outputs[label][place], self.verdicts[label][place]
+            return Measurement(label, Verdict.SKIPPED, "it does not hold this output", path=path)
+        output, ruling = self.outputs[label][place], self.rulings[label][place]
         summary = self.summaries[label][place]
         worst = summary.worst_index if summary else None
         return Measurement(
             label,
-            verdict.name,
-            verdict.reason,
+            ruling.verdict,
+            ruling.reason,
             summary,
             output,
             path=path,
-            unconstrained=verdict.unconstrained,
-            causes=partial(causes_of, subject, self.truth, place, output, verdict, worst),
+            unconstrained=ruling.unconstrained,
+            causes=partial(causes_of, subject, self.truth, place, output, ruling, worst),
             versus_eager=partial(self._versus_eager, label, [place]),
             rules=partial(self._rules, label, [place]),
             numerics=self._numerics(label),
             precise=self._precise[place],
-            failing=verdict.beyond,
+            failing=ruling.beyond,
         )
 
     def _comparable(self, label: str, places: Iterable[int]) -> bool:
-        return "eager" in self.verdicts and all(
-            self.verdicts[name][place].test not in ("shape", "dtype")
+        return "eager" in self.rulings and all(
+            self.rulings[name][place].test not in ("shape", "dtype")
             for place in places
             for name in (label, "eager")
         )
@@ -327,7 +332,8 @@ class Trial:
             return None
         mine, eager = self.outputs[label], self.outputs["eager"]
         if all(
-            self._precise[i].status != "unknown" and _same_bits(mine[i], eager[i]) for i in places
+            self._precise[i].status != Status.UNKNOWN and _same_bits(mine[i], eager[i])
+            for i in places
         ):
             return "same"
 
@@ -343,7 +349,7 @@ class Trial:
 
         both = [self.summaries[name][i] for name in (label, "eager") for i in places]
         unit = max((x.max_abs for x in both if x and 0 < x.max_abs < torch.inf), default=1.0)
-        ok, eager_ok = (all(self.verdicts[name][i].ok for i in places) for name in (label, "eager"))
+        ok, eager_ok = (all(self.rulings[name][i].ok for i in places) for name in (label, "eager"))
         return versus_eager(parts(), unit, ok - eager_ok)
 
     @cached_property
@@ -361,7 +367,7 @@ class Trial:
         return unfused_outputs(self.program)
 
     def _rules(self, label: str, places: list[int]) -> dict[str, bool]:
-        if "eager" not in self.verdicts:
+        if "eager" not in self.rulings:
             return {}
         mine, eager = ([self.outputs[name][i] for i in places] for name in (label, "eager"))
         gradients = are_gradients(self.program)

@@ -34,7 +34,8 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.floats import FORMATS, format_of
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict.results import Cause
-from accuracy.verdict.ruling import Verdict
+from accuracy.verdict.ruling import Ruling
+from accuracy.words import FAULTY, Verdict
 
 __all__ = ["NAMES", "explain_case", "find_causes"]
 
@@ -120,16 +121,16 @@ NAMES = tuple(sorted({_name(detector) for detector in (*_DIRECT, *_TRACED, *_PAT
 
 
 def find_causes(
-    subject: Subject, place: int, output: Tensor, precise: Precise, verdict: Verdict
+    subject: Subject, place: int, output: Tensor, precise: Precise, ruling: Ruling
 ) -> tuple[Cause, ...]:
     """The causes of one output's verdict, best first."""
-    judged = verdict.name in ("within_budget", "inaccurate", "wrong")
-    if not judged or verdict.test in ("shape", "dtype") or not output.numel():
+    judged = ruling.verdict in (Verdict.WITHIN_BUDGET, *FAULTY)
+    if not judged or ruling.test in ("shape", "dtype") or not output.numel():
         return ()
     try:
-        elements = _elements(subject, place, output, precise, verdict)
+        elements = _elements(subject, place, output, precise, ruling)
         case = Case(elements, output.shape, subject, place)
-        if not verdict.ok:
+        if not ruling.ok:
             return explain_case(case)
         evidence = cancellation.in_the_formula(case)
     except (AccuracyError, RuntimeError) as error:
@@ -196,7 +197,7 @@ def _only(case: Case, kept: Tensor) -> Case:
 
 
 def _elements(
-    subject: Subject, place: int, output: Tensor, precise: Precise, verdict: Verdict
+    subject: Subject, place: int, output: Tensor, precise: Precise, ruling: Ruling
 ) -> Elements:
     def spread(mask: Tensor) -> Tensor:
         flat = mask.cpu().expand(output.shape).flatten()
@@ -213,5 +214,5 @@ def _elements(
     found = Elements(actual, truth, residual, deviation.masked_fill(~known, torch.inf), known, fmt)
     differs = known & ~same(found.round(actual), found.rounded)
     # A result can also fail as a whole, by a bias or a spread that no one element shows.
-    beyond = differs if verdict.beyond is None else differs & spread(verdict.beyond)
+    beyond = differs if ruling.beyond is None else differs & spread(ruling.beyond)
     return replace(found, bad=beyond if beyond.any() else differs)

@@ -19,7 +19,7 @@ from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import Decision, Function, Relation, RowFunction
 
 #: In place of a decision: from its function and its operand to a result.
-Ruling = Callable[[Function, Tensor], Tensor]
+Decider = Callable[[Function, Tensor], Tensor]
 
 _HALVES = [format_of(name) for name in ("float16", "bfloat16")]
 _FLOAT8 = [format_of(f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")]
@@ -45,7 +45,7 @@ _WRONG_EXPONENTS = {
 class _Overruling(Emulator):
     """Makes the decisions at some places, or at all, in another way."""
 
-    def __init__(self, ruling: Ruling, places: set[int] | None = None) -> None:
+    def __init__(self, ruling: Decider, places: set[int] | None = None) -> None:
         super().__init__()
         self.ruling, self.places, self.made = ruling, places, 0
 

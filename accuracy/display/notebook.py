@@ -19,6 +19,7 @@ from IPython.display import display
 from accuracy.errors import AccuracyError
 from accuracy.gate import Outcome, objections_to
 from accuracy.tables import html_table, printable, text_table
+from accuracy.words import Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,14 +118,14 @@ def verdicts(comparison: Comparison, *, of: str = "", examples: Collection[str] 
         else:
             text += f", with errors up to {ulps(each.max_ulp)} ULP"
             # Values near zero make the largest ULP error of a sound result look alarming.
-            if each.verdict == "within_budget" and math.isfinite(each.snr_db):
+            if each.verdict == Verdict.WITHIN_BUDGET and math.isfinite(each.snr_db):
                 text += f" and an SNR of {each.snr_db:.0f} dB"
         if each.unconstrained >= 0.01:
             text += f". {_unchecked(each.unconstrained)}"
         if each.causes:
             text += f". Cause: `{each.causes[0].name}` ({each.causes[0].evidence.rstrip('.')})"
         outcome = Outcome(label, each.verdict, count=each.count)
-        spared = each.verdict == "skipped" and label in comparison.optional
+        spared = each.verdict == Verdict.SKIPPED and label in comparison.optional
         unsure = spared or (each.ok and each.unconstrained > 0.5)
         finding(
             f"{text}.", ok=None if unsure else not objections_to([outcome]), example=label in staged

@@ -27,7 +27,7 @@ for _dialect in DIALECTS:
 
 
 @dataclass
-class Verdict:
+class Ending:
     """A test's result, which comes after what the test printed."""
 
     passed: bool = False
@@ -47,7 +47,7 @@ class Message:
     phrases: dict[Phrase, Fields] = field(default_factory=dict)
     indent: int = 0
     #: The verdict on the test that it was printed under.
-    verdict: Verdict | None = None
+    verdict: Ending | None = None
     #: The messages whose lines are mixed with its own, itself included.
     tangle: list[Message] = field(default_factory=list)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from accuracy.logs.dialects.base import Dialect, Fields, Phrase, Role
 from accuracy.logs.landmarks import Kind, Landmark
 from accuracy.logs.lines import Line
-from accuracy.logs.messages import INTERRUPTION, NEAR, SPAN, Message, Verdict
+from accuracy.logs.messages import INTERRUPTION, NEAR, SPAN, Ending, Message
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Section:
     line: int = 0
     #: How many cells the name's line has, if it is a table's row.
     cells: int = 0
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: Ending = field(default_factory=Ending)
     #: Whether the name is one of a list, so that a message below the list may be anyone's.
     listed: bool = False
     #: Whether the report above had shown no exception yet, so that it may go on below.

@@ -16,6 +16,7 @@ from torch import Tensor
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats import FORMATS, Format, element_format, format_of
 from accuracy.floats.names import storage_of
+from accuracy.words import Status
 
 _TENSORS = ("actual", "value", "residual", "unknown", "actual_residual")
 
@@ -89,7 +90,7 @@ def pair(actual: Any, precise: Any, dtype: Format | torch.dtype | str | None = N
     if is_precise(precise):
         value, declared = precise.value.detach(), precise.dtype
         residual = None if _is_broadcast_zero(precise.residual) else precise.residual
-        unknown = ~precise.known if precise.status == "unknown" else None
+        unknown = ~precise.known if precise.status == Status.UNKNOWN else None
     else:
         value, residual = _as_tensor(precise, "precise")
     if result.shape != value.shape:

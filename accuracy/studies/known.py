@@ -12,13 +12,12 @@ from typing import Any
 
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name, parse_dtype
-from accuracy.gate import JUDGED
 from accuracy.studies.atomic import StrPath, as_path
-from accuracy.verdict.results import VERDICTS
+from accuracy.words import JUDGED, Verdict
 
 _PATTERNS = ("op", "case", "dtype", "backend", "verdict", "cause")
 _KEYS = (*_PATTERNS, "max_ulp", "reason")
-_VERDICTS = (*VERDICTS, "vanished")
+_VERDICTS = (*Verdict, "vanished")
 # What an entry covers unless it names verdicts. A sweep's rows have figures and "ran".
 _NUMERICAL = (*JUDGED, "ran")
 _MOST_BYTES = 2**24

@@ -24,8 +24,9 @@ from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import casts, excuses
 from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Sample, independent_count
 from accuracy.verdict.places import Failures
-from accuracy.verdict.ruling import FLOATS, Verdict, mismatch
+from accuracy.verdict.ruling import FLOATS, Ruling, mismatch
 from accuracy.verdict.weighing import Weighing
+from accuracy.words import FAULTY, Status, Verdict
 
 _BY_VALUE = ("element", "spread", "bias")
 _TOO_VAGUE = (
@@ -85,11 +86,11 @@ class Hearing:
     # The errors
 
     def look(self, tile: Tile, truth: Precise) -> None:
-        if truth.status == "unknown":
+        if truth.status == Status.UNKNOWN:
             self._unknown += int((~truth.known).sum())
             self._unknown_reason = self._unknown_reason or truth.reason
         self._tied |= truth.tied
-        self._checked = truth.status != "unchecked"
+        self._checked = truth.status != Status.UNCHECKED
         if self.actual.shape != self.ref.shape:
             return
         given = tile.of(self.actual)
@@ -101,7 +102,7 @@ class Hearing:
         left = summary if self.eager is None and not saturated else _summary(tile, actual, truth)
         self._summaries.append((summary, left))
         self._saturated += saturated
-        if self.ref.dtype.to_real() == torch.float64 and truth.status == "bounded":
+        if self.ref.dtype.to_real() == torch.float64 and truth.status == Status.BOUNDED:
             self._coarse |= _is_coarse(truth, given)
         if left.special_mismatches:
             self._note_special_values(tile, actual, truth)
@@ -311,104 +312,104 @@ class Hearing:
 
     # The verdict
 
-    def verdict(self) -> Verdict:
+    def ruling(self) -> Ruling:
         count = self.ref.shape.numel()
-        verdict = self.mismatch or self._by_its_errors()
-        if verdict.ok and self._unknown:
+        ruling = self.mismatch or self._by_its_errors()
+        if ruling.ok and self._unknown:
             reason = f"{self._share(self._unknown)} no precise value: {self._unknown_reason}"
-            verdict = Verdict("undecided", reason, "unknown")
-        elif self._tied and not self.ref.is_discrete and verdict.test in _BY_VALUE:
+            ruling = Ruling(Verdict.UNDECIDED, reason, "unknown")
+        elif self._tied and not self.ref.is_discrete and ruling.test in _BY_VALUE:
             reason = "a tie was broken on the way, and this result may have broken it another way"
-            verdict = replace(verdict, name="undecided", reason=reason, test="unknown")
-        elif verdict.ok and self._saturated:
+            ruling = replace(ruling, verdict=Verdict.UNDECIDED, reason=reason, test="unknown")
+        elif ruling.ok and self._saturated:
             reason = (
                 f"{self._share(self._saturated, 'is', 'are')} saturated, or NaN in place of that"
             )
-            verdict = replace(verdict, name="within_budget", reason=reason)
+            ruling = replace(ruling, verdict=Verdict.WITHIN_BUDGET, reason=reason)
         free = (
-            0.0 if verdict.name == "accurate" or self._special.count else self._free / max(count, 1)
+            0.0
+            if ruling.verdict == Verdict.ACCURATE or self._special.count
+            else self._free / max(count, 1)
         )
-        return replace(verdict, unconstrained=free, count=count, excess=self._excess(verdict))
+        return replace(ruling, unconstrained=free, count=count, excess=self._excess(ruling))
 
-    def _excess(self, verdict: Verdict) -> float:
-        if verdict.name in ("inaccurate", "wrong") and (
-            verdict.test not in _BY_VALUE or self._miscoded.count
-        ):
+    def _excess(self, ruling: Ruling) -> float:
+        if ruling.verdict in FAULTY and (ruling.test not in _BY_VALUE or self._miscoded.count):
             return math.inf
         if "_weighing" not in vars(self):
             return 0.0
         found = self._weighing
         return max(
-            found.beyond.worst / ELEMENT_LIMIT, found.evidence.excess, verdict.test in _BY_VALUE
+            found.beyond.worst / ELEMENT_LIMIT, found.evidence.excess, ruling.test in _BY_VALUE
         )
 
     def _share(self, count: int, one: str = "has", several: str = "have") -> str:
         total = self.ref.shape.numel()
         return f"{count} of {total} element{'s' * (total != 1)} {one if count == 1 else several}"
 
-    def _by_its_errors(self) -> Verdict:
+    def _by_its_errors(self) -> Ruling:
         summary = self._left
         if not summary.count or (summary.max_ulp == 0 and not self._coarse):
-            return Verdict("accurate")
+            return Ruling(Verdict.ACCURATE)
         if summary.special_mismatches:
             share = self._share(summary.special_mismatches)
             reason = f"{share} a wrong or missing NaN or infinity, {self._example}"
-            return _failure("wrong", reason, "special", self._special)
+            return _failure(Verdict.WRONG, reason, "special", self._special)
         if self.max_ulp is not None and self._coarse and not self._beyond.count:
-            return Verdict("undecided", f"some elements have {_TOO_VAGUE}", "unknown")
+            return Ruling(Verdict.UNDECIDED, f"some elements have {_TOO_VAGUE}", "unknown")
         if self.max_ulp is not None:
             return self._against(self.max_ulp)
         if self.ref.is_discrete:
             return self._of_integers()
-        verdict = self._of_finite_values() if self._weighed else Verdict("accurate")
-        return Verdict("accurate") if verdict.ok and not self._is_suspect else verdict
+        ruling = self._of_finite_values() if self._weighed else Ruling(Verdict.ACCURATE)
+        return Ruling(Verdict.ACCURATE) if ruling.ok and not self._is_suspect else ruling
 
-    def _against(self, max_ulp: float) -> Verdict:
+    def _against(self, max_ulp: float) -> Ruling:
         beyond = self._beyond
         if not self._left.max_ulp > max_ulp:
-            return Verdict("accurate" if self._left.max_ulp <= 1 else "within_budget")
+            return Ruling(Verdict.ACCURATE if self._left.max_ulp <= 1 else Verdict.WITHIN_BUDGET)
         if not beyond.count:
-            return Verdict("within_budget", f"every error over {max_ulp:g} ULP is under atol")
+            return Ruling(Verdict.WITHIN_BUDGET, f"every error over {max_ulp:g} ULP is under atol")
         reason = f"{self._share(beyond.count, 'is', 'are')} off by more than "
         reason += f"{max_ulp:g} ULP, the worst by {beyond.worst:.3g}"
         return _failure(
-            "wrong" if self.ref.is_discrete else "inaccurate", reason, "max_ulp", beyond
+            Verdict.WRONG if self.ref.is_discrete else Verdict.INACCURATE, reason, "max_ulp", beyond
         )
 
-    def _of_integers(self) -> Verdict:
+    def _of_integers(self) -> Ruling:
         if not self._differing:
-            return Verdict("within_budget", "every error is under atol")
+            return Ruling(Verdict.WITHIN_BUDGET, "every error is under atol")
         flips = self._share(self._differing, "differs", "differ")
         if not self._beyond.count:
             if not self._rejects_zeros and self._differing > max(self.ref.shape.numel() / 4, 3):
                 return _empty(flips)
-            return Verdict("within_budget", f"{flips}, as rounding can flip the decision")
+            return Ruling(Verdict.WITHIN_BUDGET, f"{flips}, as rounding can flip the decision")
         if self._gap:
             return self._without_budget("the integers differ")
         reason = f"{self._share(self._beyond.count)} a wrong value that no rounding explains"
-        return _failure("wrong", reason, "integer", self._beyond)
+        return _failure(Verdict.WRONG, reason, "integer", self._beyond)
 
-    def _of_finite_values(self) -> Verdict:
-        verdict = self._by_tests()
-        if verdict.ok:
+    def _of_finite_values(self) -> Ruling:
+        ruling = self._by_tests()
+        if ruling.ok:
             if vague := self._weighing.vague:
-                return Verdict("undecided", f"{self._share(vague)} {_TOO_VAGUE}", "unknown")
-            return _empty(rows) if (rows := self._weighing.rows.unjudged()) else verdict
+                return Ruling(Verdict.UNDECIDED, f"{self._share(vague)} {_TOO_VAGUE}", "unknown")
+            return _empty(rows) if (rows := self._weighing.rows.unjudged()) else ruling
         if self._is_unrelated():
-            reason = f"the values are unrelated to the truth: {verdict.reason}"
-            return replace(verdict, name="wrong", reason=reason)
+            reason = f"the values are unrelated to the truth: {ruling.reason}"
+            return replace(ruling, verdict=Verdict.WRONG, reason=reason)
         if self._weighing.unmodelled or self._gap:
             return (
-                verdict
+                ruling
                 if self._is_one_step()
                 else self._without_budget(f"errors reach {self._left.max_ulp:.3g} ULP")
             )
-        return verdict
+        return ruling
 
-    def _by_tests(self) -> Verdict:
+    def _by_tests(self) -> Ruling:
         if self._miscoded.count:
             reason = f"{self._share(self._miscoded.count)} the wrong code"
-            return _failure("inaccurate", reason, "element", self._miscoded)
+            return _failure(Verdict.INACCURATE, reason, "element", self._miscoded)
         beyond, found = self._weighing.beyond, self._weighing.evidence.finding()
         if beyond.count:
             excess = beyond.worst / ELEMENT_LIMIT
@@ -418,16 +419,16 @@ class Hearing:
             reason += (
                 f"the worst by a factor of {excess:.3g}" if excess < _NO_BUDGET else "which is 0"
             )
-            return _failure("inaccurate", reason, "element", beyond)
+            return _failure(Verdict.INACCURATE, reason, "element", beyond)
         if found := found or self._skipping.finding():
-            return _failure("inaccurate", found.reason, found.test, beyond)
+            return _failure(Verdict.INACCURATE, found.reason, found.test, beyond)
         reason = f"errors of up to {self._left.max_ulp:.3g} ULP are what rounding explains"
         if self._flipped:
             reason = (
                 f"{self._share(self._flipped, 'takes', 'take')} the other outcome of a decision "
                 "that rounding can flip, and rounding explains the other errors"
             )
-        return Verdict("within_budget", reason + (", or are under atol" if self.atol else ""))
+        return Ruling(Verdict.WITHIN_BUDGET, reason + (", or are under atol" if self.atol else ""))
 
     def _is_unrelated(self) -> bool:
         """Errors of half the signal or more, unless both are dust beside the inputs."""
@@ -440,24 +441,24 @@ class Hearing:
         scale = max((float(root_mean_square(real_parts(x))) for x in samples), default=0.0)
         return self._left.rmse > min(scale, 1.0) * max(self.format.epsilon, 2.0**-23) / 2
 
-    def _without_budget(self, what: str) -> Verdict:
+    def _without_budget(self, what: str) -> Ruling:
         why = self._gap or "the computation leaves the range of float64"
-        return Verdict(
-            "undecided", f"{what}, and there is no budget to hold that to: {why}", "unknown"
+        return Ruling(
+            Verdict.UNDECIDED, f"{what}, and there is no budget to hold that to: {why}", "unknown"
         )
 
 
-def _failure(name: str, reason: str, test: str, failures: Failures) -> Verdict:
-    return Verdict(
-        name, reason + failures.where(), test, beyond=failures.mask, index=failures.index
+def _failure(verdict: Verdict, reason: str, test: str, failures: Failures) -> Ruling:
+    return Ruling(
+        verdict, reason + failures.where(), test, beyond=failures.mask, index=failures.index
     )
 
 
-def _empty(what: str) -> Verdict:
+def _empty(what: str) -> Ruling:
     reason = (
         f"{what}, and rounding in fn could do as much, so that even zeros would pass; {_REMEDY}"
     )
-    return Verdict("undecided", reason, "unknown")
+    return Ruling(Verdict.UNDECIDED, reason, "unknown")
 
 
 def _is_coarse(truth: Precise, actual: Tensor) -> bool:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, overload
 
-from accuracy.gate import OK
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.deferred import Deferred
 from accuracy.verdict.results import Cause
+from accuracy.words import OK, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,7 +32,7 @@ class ModuleCall:
     kind: str
     #: "forward" or "backward".
     direction: str
-    verdict: str
+    verdict: Verdict
     reason: str = ""
     #: The RMS error over the RMS of the true values, in its worst tensor. It is inf for a wrong
     #: NaN or infinity, and NaN where it could not be measured.

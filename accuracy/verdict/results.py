@@ -10,17 +10,16 @@ from torch.utils._pytree import tree_leaves
 
 from accuracy.errors import AccuracyError
 from accuracy.floats.numerics import STANDARD, Numerics
-from accuracy.gate import OK, Gated, Outcome, objections_to
+from accuracy.gate import Gated, Outcome, objections_to
 from accuracy.metrics.logits import kl_divergence, top_agreement
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.deferred import Deferred
+from accuracy.words import OK, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from accuracy.metrics.summary import Summary
-
-VERDICTS = ("accurate", "within_budget", "inaccurate", "wrong", "undecided", "skipped", "error")
 
 _FIGURES = (
     "count",
@@ -68,7 +67,7 @@ class Measurement:
     """
 
     backend: str
-    verdict: str
+    verdict: Verdict
     reason: str = ""
     summary: Summary | None = None
     output: Any = None
@@ -114,7 +113,7 @@ class Measurement:
 
     @property
     def ran(self) -> bool:
-        return self.verdict not in ("skipped", "error")
+        return self.verdict not in (Verdict.SKIPPED, Verdict.ERROR)
 
     @property
     def parts(self) -> tuple[Measurement, ...]:
@@ -126,7 +125,7 @@ class Measurement:
         first = self.causes[0] if self.causes else None
         return {
             "backend": self.backend,
-            "verdict": self.verdict,
+            "verdict": str(self.verdict),
             "ok": self.ok,
             "cause": first.name if first else None,
             **{name: getattr(self, name) for name in _FIGURES},
@@ -151,7 +150,7 @@ class Measurement:
         return [self.backend, *(cause if key == "cause" else getattr(self, key) for key in _SHOWN)]
 
     def _notes(self) -> list[str]:
-        notes = [self.reason] if self.reason and self.verdict != "accurate" else []
+        notes = [self.reason] if self.reason and self.verdict != Verdict.ACCURATE else []
         if self.unconstrained:
             share = f"{100 * self.unconstrained:.3g}%"
             notes.append(f"{share} of the elements are unconstrained: the budget exceeds them")

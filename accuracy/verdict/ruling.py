@@ -10,14 +10,16 @@ from torch import Tensor
 
 from accuracy.floats import FORMATS, Format, dtype_name
 from accuracy.oracle.program import Ref
+from accuracy.words import OK, WORST_FIRST, Verdict
 
-BY_SEVERITY = ("accurate", "within_budget", "undecided", "inaccurate", "wrong")
 FLOATS = {fmt.dtype for fmt in FORMATS} | {torch.complex32, torch.complex64, torch.complex128}
 
 
 @dataclass(frozen=True, eq=False)
-class Verdict:
-    name: str
+class Ruling:
+    """A verdict, and what it rests on."""
+
+    verdict: Verdict
     reason: str = ""
     #: The test that failed: shape, dtype, special, integer, element, spread, bias, max_ulp or
     #: unknown.
@@ -34,22 +36,22 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
-        return self.name in BY_SEVERITY[:2]
+        return self.verdict in OK
 
 
-def overall(verdicts: Sequence[Verdict]) -> Verdict:
+def overall(rulings: Sequence[Ruling]) -> Ruling:
     """The worst of them, with `unconstrained` taken over all the elements."""
-    count = sum(verdict.count for verdict in verdicts)
-    free = sum(verdict.unconstrained * verdict.count for verdict in verdicts)
-    worst = max(verdicts, key=lambda verdict: BY_SEVERITY.index(verdict.name))
+    count = sum(ruling.count for ruling in rulings)
+    free = sum(ruling.unconstrained * ruling.count for ruling in rulings)
+    worst = min(rulings, key=lambda ruling: WORST_FIRST.index(ruling.verdict))
     return replace(worst, unconstrained=free / max(count, 1), count=count)
 
 
-def mismatch(actual: Tensor, ref: Ref, narrow: Format | None) -> Verdict | None:
+def mismatch(actual: Tensor, ref: Ref, narrow: Format | None) -> Ruling | None:
     """The verdict on an output of another shape or dtype. It may be wider, or `narrow`."""
     if actual.shape != ref.shape:
         reason = f"its shape is {tuple(actual.shape)} where fn's is {tuple(ref.shape)}"
-        return Verdict("wrong", reason, "shape")
+        return Ruling(Verdict.WRONG, reason, "shape")
     own, wanted = actual.dtype, ref.dtype
     alike = {own, wanted} <= FLOATS and own.is_complex == wanted.is_complex
     declared = narrow is not None and narrow.name == dtype_name(own)
@@ -58,4 +60,4 @@ def mismatch(actual: Tensor, ref: Ref, narrow: Format | None) -> Verdict | None:
     reason = f"its dtype is {dtype_name(own)} where fn's is {dtype_name(wanted)}"
     if alike:
         reason += "; if fn upcasts only to be a reference, cast its result back"
-    return Verdict("wrong", reason, "dtype")
+    return Ruling(Verdict.WRONG, reason, "dtype")

@@ -9,6 +9,7 @@ from accuracy.analysis.disputes.ruling import NAMES, hear_both
 from accuracy.analysis.disputes.sides import Compared, sides_of
 from accuracy.errors import AccuracyError
 from accuracy.oracle.recording.script import Script
+from accuracy.words import Verdict
 
 
 def weaknesses(script: Script, test: Compared) -> tuple[bool, list[str]]:
@@ -31,7 +32,7 @@ def weaknesses(script: Script, test: Compared) -> tuple[bool, list[str]]:
             differs = place != dispute.author and dispute.differ_in_meaning
             why = "it computes something else" if differs else m.reason
             found.append(f"{name} is {m.verdict}{cause}: {why}")
-    return dispute.measurement(1 - dispute.author).verdict != "undecided", found
+    return dispute.measurement(1 - dispute.author).verdict != Verdict.UNDECIDED, found
 
 
 def _lax(expected: torch.Tensor, closeness: Closeness) -> list[str]:

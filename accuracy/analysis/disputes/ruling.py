@@ -21,6 +21,7 @@ from accuracy.metrics import absolute_error
 from accuracy.oracle.program import Program, cast_step, rewired
 from accuracy.oracle.truth.api import settle
 from accuracy.verdict.results import Measurement
+from accuracy.words import FAULTY, Status, Verdict
 
 NAMES = ("actual", "expected")
 UNDECIDED, NEITHER, BOTH = "undecided", "neither is at fault", "both are at fault"
@@ -68,7 +69,7 @@ class Dispute:
     def unknown(self) -> str:
         """Why there is no true value, if there is none."""
         precise = self.measurement(0).precise
-        return precise.reason or "it is unknown" if precise.status == "unknown" else ""
+        return precise.reason or "it is unknown" if precise.status == Status.UNKNOWN else ""
 
     @cached_property
     def _errors(self) -> list[Tensor]:
@@ -92,7 +93,7 @@ class Dispute:
         return (self._errors[place] / units).nan_to_num(0, 0)
 
     def _is_slight(self, place: int) -> bool:
-        inaccurate = self.measurement(place).verdict == "inaccurate"
+        inaccurate = self.measurement(place).verdict == Verdict.INACCURATE
         return inaccurate and float(self._spread(place).max()) <= 2 * self._format[1]
 
     def _is_material(self, place: int) -> bool:
@@ -123,14 +124,14 @@ class Dispute:
             yield 8 * float(lost.double().mean())
 
     def is_far(self, place: int) -> bool:
-        special = self.measurement(place).verdict == "wrong"
+        special = self.measurement(place).verdict == Verdict.WRONG
         return special or bool(self.differ_in_meaning) or max(self._distances(place)) > 1
 
     def _is_named_unstable(self) -> bool:
         m = self.measurement(self.author)
         if self.trial.program.outputs[0].is_discrete or max(self._distances(self.author)) <= 1:
             return False
-        return m.verdict == "undecided" or any(x.name == "cancellation" for x in m.causes)
+        return m.verdict == Verdict.UNDECIDED or any(x.name == "cancellation" for x in m.causes)
 
     def is_unstable(self, other_fails: bool) -> bool:
         """The author's budget allows what its formula loses, however much that is."""
@@ -143,7 +144,7 @@ class Dispute:
 
     def fails(self, place: int) -> bool:
         """Whether it is not ok, by more than a slight weakness that the other has too."""
-        if self.measurement(place).verdict not in ("inaccurate", "wrong"):
+        if self.measurement(place).verdict not in FAULTY:
             return False
         return not (self._is_slight(place) and self._is_excused)
 
@@ -184,7 +185,7 @@ class Dispute:
         if program is None or not is_small(program):
             return None
         (own,) = settle(program)
-        if own.status == "unknown":
+        if own.status == Status.UNKNOWN:
             return None
         value, errors = wide(own.value).to(self.truth.device), self._errors[place]
         apart = (value - self.truth).abs().nan_to_num(0, 0)
@@ -228,7 +229,7 @@ def _as_reference(mine: Side, other: Side) -> Program:
 
 
 @dataclass(frozen=True, eq=False)
-class Ruling:
+class Settlement:
     words: str
     #: Why, if it is undecided.
     reason: str = ""
@@ -290,25 +291,27 @@ def hear_both(sides: tuple[Side, Side], closeness: Closeness | None) -> Dispute 
     return f"neither operand has a true value (actual: {reasons[0]}; expected: {reasons[1]})"
 
 
-def rule(sides: tuple[Side, Side], closeness: Closeness | None) -> Ruling:
+def rule(sides: tuple[Side, Side], closeness: Closeness | None) -> Settlement:
     dispute = hear_both(sides, closeness)
     if isinstance(dispute, str):
-        return Ruling(UNDECIDED, dispute)
+        return Settlement(UNDECIDED, dispute)
     other = 1 - dispute.author
-    if (m := dispute.measurement(other)).verdict == "undecided" and not dispute.at_fault[other]:
-        return Ruling(UNDECIDED, m.reason, dispute)
+    if (m := dispute.measurement(other)).verdict == Verdict.UNDECIDED and not dispute.at_fault[
+        other
+    ]:
+        return Settlement(UNDECIDED, m.reason, dispute)
     if dispute.at_fault[1] and not dispute.can_blame(1):
         reason = "expected is not what actual's program computes, and nothing shows which is meant"
-        return Ruling(UNDECIDED, reason, dispute)
+        return Settlement(UNDECIDED, reason, dispute)
     copied = _only_copies(dispute.sides[dispute.author]) and not _only_copies(sides[other])
     if copied and dispute.at_fault[other] and not dispute.is_far(other):
         reason = "the errors are of the size of rounding, and a copy of an input has no budget"
-        return Ruling(UNDECIDED, reason, dispute)
+        return Settlement(UNDECIDED, reason, dispute)
     guilty = [name for name, found in zip(NAMES, dispute.at_fault, strict=True) if found]
-    if not guilty and (m := dispute.measurement(dispute.author)).verdict == "undecided":
-        return Ruling(UNDECIDED, m.reason, dispute)
+    if not guilty and (m := dispute.measurement(dispute.author)).verdict == Verdict.UNDECIDED:
+        return Settlement(UNDECIDED, m.reason, dispute)
     words = NEITHER if not guilty else BOTH if len(guilty) == 2 else f"{guilty[0]} is at fault"
-    return Ruling(words, "", dispute)
+    return Settlement(words, "", dispute)
 
 
 def _only_copies(side: Side) -> bool:

@@ -23,6 +23,7 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.oracle.program import Program
 from accuracy.verdict.modules import ModuleCall
+from accuracy.words import Verdict
 
 
 def explain_port(
@@ -42,7 +43,7 @@ def explain_port(
 
     row, reason = inspection.culprit, reason_of(inspection)
     later: dict[str, Any] = {"error": error, "advice": advice, "modules": inspection.modules}
-    if row is None or row.verdict == "undecided":
+    if row is None or row.verdict == Verdict.UNDECIDED:
         return Explanation(label, reason, **later)
     steps, culprit, detail = _inside(runs, label, inspection, row)
     reason += f". Cause: {row.causes[0]}" if row.causes else ""

@@ -16,6 +16,7 @@ from accuracy.analysis.explain.subject import Subject
 from accuracy.backends.registry import is_built_in
 from accuracy.floats import dtype_name
 from accuracy.oracle.program import Step
+from accuracy.words import Status
 
 
 def explain_steps(subject: Subject) -> Explanation:
@@ -155,6 +156,6 @@ def _why_no_culprit(subject: Subject, finding: _Finding) -> str:
         return "the result is exact, so no step is to blame"
     if math.isnan(subject.error):
         truths = (subject.truth[ref] for ref in subject.program.outputs)
-        why = next((true.reason for true in truths if true.status == "unknown"), "")
+        why = next((true.reason for true in truths if true.status == Status.UNKNOWN), "")
         return f"no step is named, because the precise result is unknown: {why}"
     return f"{_size(subject.error)}, but its step cannot be told: {finding.obstacle}"

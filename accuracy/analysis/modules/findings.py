@@ -13,13 +13,13 @@ from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.floats import dtype_name, format_of
 from accuracy.floats.numerics import STANDARD
-from accuracy.gate import OK
 from accuracy.metrics import Summary
 from accuracy.oracle.program import Program
 from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.truth.api import Oracle
 from accuracy.taps.shelf import same_bits
+from accuracy.words import FAULTY, OK, Verdict
 
 LABEL = "the module"
 #: A weakness that eager shares does no harm if it costs the whole tensor at most so many ε. The
@@ -33,7 +33,7 @@ _ONCE, _ENOUGH = 0.95, 256
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: str
+    verdict: Verdict
     reason: str = ""
     error: float = 0.0
     max_ulp: float = 0.0
@@ -45,7 +45,7 @@ class Finding:
 
     @property
     def fails(self) -> bool:
-        return self.verdict in ("inaccurate", "wrong")
+        return self.verdict in FAULTY
 
 
 def trial_of(program: Program, run: Run, oracle: Oracle, *, with_eager: bool) -> Trial:
@@ -63,47 +63,51 @@ def finding_of(program: Program, run: Run, oracle: Oracle, *, is_gradient: bool)
     """Eager runs only where the result is not ok, to see whether it does any better."""
     trial = trial_of(program, run, oracle, with_eager=False)
     finding = _plain_finding(trial)
-    (verdict,), (summary,) = trial.verdicts[LABEL], trial.summaries[LABEL]
-    if verdict.ok and summary and (leak := _rounds_too_often(program, run, oracle, summary)):
-        return replace(finding, verdict="inaccurate", reason=leak, cause="precision_leak")
-    if verdict.ok or verdict.test in ("shape", "dtype") or program.undefined:
+    (ruling,), (summary,) = trial.rulings[LABEL], trial.summaries[LABEL]
+    if ruling.ok and summary and (leak := _rounds_too_often(program, run, oracle, summary)):
+        return replace(finding, verdict=Verdict.INACCURATE, reason=leak, cause="precision_leak")
+    if ruling.ok or ruling.test in ("shape", "dtype") or program.undefined:
         return finding
     trial = trial_of(program, run, oracle, with_eager=True)
     if "eager" not in trial.outputs:
         return finding
     output, (eager,) = run.output, trial.outputs["eager"]
     if _mask_alike(output, eager):
-        return Finding("accurate", is_mask=True)
+        return Finding(Verdict.ACCURATE, is_mask=True)
     if not is_gradient and (free := undefined_elements(program)) is not None:
         run = replace(run, output=output.where(~(free & output.isfinite()), eager.to(output)))
         trial = trial_of(program, run, oracle, with_eager=True)
         finding = _plain_finding(trial)
         if finding.verdict in OK:
             reason = "only queries that may attend to nothing differ, and they have no one result"
-            return replace(finding, verdict="within_budget", reason=reason)
+            return replace(finding, verdict=Verdict.WITHIN_BUDGET, reason=reason)
     if not finding.fails:
         if trial.truth.whole()[0].tied and same_bits(output, eager):
-            return replace(finding, verdict="within_budget", reason="it breaks ties as eager does")
+            return replace(
+                finding, verdict=Verdict.WITHIN_BUDGET, reason="it breaks ties as eager does"
+            )
         return finding
     if not trial.is_excused(LABEL):
         return finding
     if (
-        finding.verdict == "inaccurate"
+        finding.verdict == Verdict.INACCURATE
         and finding.error <= _HARMLESS * format_of(eager.dtype).epsilon
     ):
         reason = f"it has only a weakness that eager has too, and a slight one ({finding.reason})"
-        return replace(finding, verdict="within_budget", reason=reason, shared=True)
+        return replace(finding, verdict=Verdict.WITHIN_BUDGET, reason=reason, shared=True)
     return replace(finding, shared=True)
 
 
 def _plain_finding(trial: Trial) -> Finding:
     trial.judge([LABEL])
-    (verdict,), (summary,) = trial.verdicts[LABEL], trial.summaries[LABEL]
+    (ruling,), (summary,) = trial.rulings[LABEL], trial.summaries[LABEL]
     if summary is None:
-        return Finding(verdict.name, verdict.reason, math.nan, math.nan)
+        return Finding(ruling.verdict, ruling.reason, math.nan, math.nan)
     if trial.program.outputs[0].is_discrete:
-        return Finding(verdict.name, verdict.reason, 1 - summary.correctly_rounded, summary.max_ulp)
-    return Finding(verdict.name, verdict.reason, relative_error(summary), summary.max_ulp)
+        return Finding(
+            ruling.verdict, ruling.reason, 1 - summary.correctly_rounded, summary.max_ulp
+        )
+    return Finding(ruling.verdict, ruling.reason, relative_error(summary), summary.max_ulp)
 
 
 def relative_error(summary: Summary) -> float:
@@ -163,7 +167,7 @@ def overflow_of(program: Program, run: Run, oracle: Oracle, *, masks: bool) -> F
         f"{int(lost.sum())} of {lost.numel()} elements overflow {dtype_name(output.dtype)} on the "
         f"way to the result, with true values up to {largest:.3g}"
     )
-    return Finding("wrong", reason, math.inf, math.inf, cause="early_overflow")
+    return Finding(Verdict.WRONG, reason, math.inf, math.inf, cause="early_overflow")
 
 
 def _dtype(program: Program) -> torch.dtype:

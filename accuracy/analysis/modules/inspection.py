@@ -31,7 +31,7 @@ from accuracy.taps.shelf import same_bits
 from accuracy.taps.transcript import Sighting, Transcript
 from accuracy.verdict.modules import ModuleCall, Modules
 from accuracy.verdict.results import Cause
-from accuracy.verdict.ruling import BY_SEVERITY
+from accuracy.words import WORST_FIRST, Verdict
 
 #: Two failures undo each other if the second's error falls this many times without the first.
 _UNDONE = 4.0
@@ -136,11 +136,11 @@ class Inspection:
     def _judge(self, target: Boundary, hidden: set[Boundary]) -> Finding:
         same = self.cutter.piece(target, hidden).same
         if same and target not in self._outputs and self._is_copy(target, same):
-            return Finding("accurate")
+            return Finding(Verdict.ACCURATE)
         try:
             case = self.case(target, hidden)
             if _is_leaf_itself(*case):
-                return Finding("accurate")
+                return Finding(Verdict.ACCURATE)
             finding = finding_of(*case, self.oracle, is_gradient=target.ours.is_gradient)
             if (
                 finding.fails
@@ -153,7 +153,7 @@ class Inspection:
             raise
         except AccuracyError as error:  # a rule may refuse the backend's integers
             self.outline.program.check_unchanged()
-            return Finding("undecided", str(error), math.nan, math.nan)
+            return Finding(Verdict.UNDECIDED, str(error), math.nan, math.nan)
 
     def _is_copy(self, a: Boundary, b: Boundary) -> bool:
         return a.theirs.key == b.theirs.key or same_bits(self.read(a), self.read(b))
@@ -212,7 +212,7 @@ class Inspection:
         failing = [row for row in self.rows if not row.ok]
         return min(
             failing,
-            key=lambda row: (row.shared, row.verdict == "undecided", self.rows[row].order),
+            key=lambda row: (row.shared, row.verdict == Verdict.UNDECIDED, self.rows[row].order),
             default=None,
         )
 
@@ -222,7 +222,7 @@ class Inspection:
         def severity(x: Boundary) -> tuple[bool, int, bool]:
             finding = self.findings[x]
             own = finding.fails and not finding.shared
-            return own, BY_SEVERITY.index(finding.verdict), finding.shared
+            return own, -WORST_FIRST.index(finding.verdict), finding.shared
 
         worst = max(group, key=severity)
         finding, call = self.findings[worst], self.outline.transcript.calls[worst.owner]

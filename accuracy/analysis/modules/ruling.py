@@ -8,13 +8,14 @@ from accuracy.analysis.modules.findings import LABEL
 from accuracy.analysis.modules.inspection import Inspection
 from accuracy.floats.numerics import Numerics
 from accuracy.verdict.results import Measurement
+from accuracy.words import Verdict
 
 
 def is_decisive(inspection: Inspection) -> bool:
     """Whether the outputs need no verdict. They do where a module is undecided, or has a weakness
     that eager has too, since only they show whether that matters."""
     culprit = inspection.culprit
-    return culprit is None or not (culprit.shared or culprit.verdict == "undecided")
+    return culprit is None or not (culprit.shared or culprit.verdict == Verdict.UNDECIDED)
 
 
 def reason_of(inspection: Inspection) -> str:
@@ -34,8 +35,10 @@ def with_modules(whole: Measurement, inspection: Inspection) -> Measurement:
     # Through `vars`, since `replace` would read every deferred field.
     fields: dict[str, Any] = {**vars(whole), "modules": inspection.modules}
     if culprit is None and not whole.ok:
-        fields.update(verdict="within_budget", reason=reason_of(inspection), causes=(), needs=None)
-    elif culprit and (is_decisive(inspection) or whole.verdict == "undecided"):
+        fields.update(
+            verdict=Verdict.WITHIN_BUDGET, reason=reason_of(inspection), causes=(), needs=None
+        )
+    elif culprit and (is_decisive(inspection) or whole.verdict == Verdict.UNDECIDED):
         fields.update(verdict=culprit.verdict, reason=reason_of(inspection))
         fields.update(causes=lambda: culprit.causes, needs=lambda: needs_of(inspection))
     return Measurement(**fields)

@@ -18,7 +18,7 @@ from accuracy.display.plots.canvas import Canvas
 from accuracy.errors import AccuracyError
 from accuracy.floats.numerics import NAMED, STANDARD, numerics_of
 from accuracy.verdict.matching import output_paths
-from accuracy.verdict.ruling import BY_SEVERITY
+from accuracy.words import FAULTY, WORST_FIRST, Verdict
 
 #: Along each side, the most cells that are drawn, and that take clicks.
 _DRAWN, _CLICKED = 128, 32
@@ -101,7 +101,7 @@ class KernelExplorer(Panel):
             note(text, "accuracy-text") for text in (measured.reason, *found.remarks())
         )
         has_script = found.can_rerun or bool(self._scripts.get(found.label))
-        show(self._write, has_script and measured.verdict in ("inaccurate", "wrong"))
+        show(self._write, has_script and measured.verdict in FAULTY)
         if found.obstacle(found.label):
             return
         height, width = found.ratios.plane
@@ -176,7 +176,7 @@ class KernelExplorer(Panel):
         text += f" Unknown: {ratios.unknown:,}." * bool(ratios.unknown)
         if verdict == "accurate" and ratios.beyond:
             text += " Errors of so few ULP pass whatever their budget."
-        if verdict in ("inaccurate", "wrong") and not ratios.beyond:
+        if verdict in FAULTY and not ratios.beyond:
             text += " The errors fail together, not one by one."
         return f"{text} A click picks the worst element there."
 
@@ -192,8 +192,9 @@ def download_link(script: str) -> str:
     return f'<a download="reproducer.py" href="{address}">Download reproducer.py ({size})</a>'
 
 
-def _severity(verdict: str) -> int:
-    return BY_SEVERITY.index(verdict) if verdict in BY_SEVERITY else -1
+def _severity(verdict: Verdict) -> int:
+    """A backend that gave an error comes last, since it has nothing to show."""
+    return -WORST_FIRST.index(Verdict.SKIPPED if verdict == Verdict.ERROR else verdict)
 
 
 def _edges(span: range, most: int) -> list[int]:

@@ -12,9 +12,9 @@ from accuracy.analysis.modules.findings import LABEL
 from accuracy.display.explore.kernels import KernelExplorer
 from accuracy.display.explore.panel import Panel, Slot, badge, labelled, line, note, show
 from accuracy.display.explore.trees import ROOT, Node, Tree
-from accuracy.display.plots.palette import WORST_FIRST
 from accuracy.errors import AccuracyError
 from accuracy.tables import html_table
+from accuracy.words import WORST_FIRST, Verdict
 
 if TYPE_CHECKING:
     from accuracy.analysis.explain.result import Advice, Explanation
@@ -41,7 +41,9 @@ class ModelExplorer(Panel):
         )
         self.on_change([self.tensor], self._open, "Mapping…")
         failing = (row for row in modules if not row.ok)
-        first = min(failing, key=lambda row: (row.shared, row.verdict == "undecided"), default=None)
+        first = min(
+            failing, key=lambda row: (row.shared, row.verdict == Verdict.UNDECIDED), default=None
+        )
         self.action(lambda: self.tree.choose(first.path if first else ""))()
 
     def _describe(self, path: str) -> None:

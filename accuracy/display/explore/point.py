@@ -16,6 +16,7 @@ from accuracy.display.explore.panel import badge, note, wide
 from accuracy.errors import UnknownValueError
 from accuracy.floats import format_of, from_ordinal, round_to, to_ordinal
 from accuracy.oracle.truth.api import precise
+from accuracy.words import Status
 
 if TYPE_CHECKING:
     from accuracy.analysis.closeup import Element, Reading
@@ -74,7 +75,7 @@ def _truth(sweep: Sweep, index: int, fn: Callable[..., Any] | None) -> tuple[str
     true = precise(fn, *sweep.inputs[index].reshape(-1, 1))
     try:
         digits = mpmath.nstr(true.to_mpmath(_DIGITS)[0], _DIGITS)
-        caveat = "" if true.status == "bounded" else f" ({true.status})"
+        caveat = "" if true.status == Status.BOUNDED else f" ({true.status})"
         return digits + caveat, true.rounded(dtype).reshape(())
     except UnknownValueError as error:
         return f"unknown: {error}", None

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from accuracy.display.explore.panel import Panel, labelled, line, note
 from accuracy.display.explore.results import ResultExplorer
 from accuracy.display.explore.rows import Rows
-from accuracy.display.plots.palette import WORST_FIRST
+from accuracy.words import WORST_FIRST
 
 if TYPE_CHECKING:
     from accuracy.studies.survey.result import Survey

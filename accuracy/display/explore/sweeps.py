@@ -22,6 +22,7 @@ from accuracy.display.plots.elements import as_array
 from accuracy.display.plots.palette import INK
 from accuracy.display.plots.scales import InputScale
 from accuracy.errors import AccuracyError
+from accuracy.words import Status
 
 if TYPE_CHECKING:
     from accuracy.studies.sweep.result import Sweep, SweepErrors
@@ -97,7 +98,7 @@ class SweepExplorer(Panel):
         reasons = [
             f"{k}: {e.status}: {e.reason}" for k, e in self.sweep.backends.items() if e.reason
         ]
-        if self.sweep.status != "bounded":
+        if self.sweep.status != Status.BOUNDED:
             reasons.append(f"The true values are {self.sweep.status}. {self.sweep.reason}")
         self.notes.value = "".join(map(note, reasons))
         show(self.body, True)

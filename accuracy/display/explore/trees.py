@@ -11,7 +11,7 @@ import ipywidgets as widgets
 
 from accuracy.display.explore.clicks import Cells
 from accuracy.display.explore.panel import Panel, badge, labelled, note
-from accuracy.display.plots.palette import WORST_FIRST
+from accuracy.words import WORST_FIRST
 
 #: Of more children than this, only those are listed that have trouble or lie near the chosen one.
 _MOST_CHILDREN, _NEAR = 12, 2

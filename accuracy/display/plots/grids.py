@@ -11,7 +11,8 @@ from matplotlib.patches import Patch
 
 from accuracy.display.plots.canvas import Canvas, plain
 from accuracy.display.plots.elements import extent
-from accuracy.display.plots.palette import VERDICTS, WORST_FIRST, ink_on
+from accuracy.display.plots.palette import VERDICTS, ink_on
+from accuracy.words import WORST_FIRST
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -17,9 +17,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from accuracy.display.plots.canvas import Canvas, plain
-from accuracy.display.plots.palette import BLUE, FAINT, INK, RED, VERDICTS, WASH, WORST_FIRST
+from accuracy.display.plots.palette import BLUE, FAINT, INK, RED, VERDICTS, WASH
 from accuracy.display.plots.scales import LogScale, decades, number, set_ticks
 from accuracy.floats import format_of
+from accuracy.words import WORST_FIRST
 
 if TYPE_CHECKING:
     from accuracy.studies.watch.result import Watch

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from matplotlib.colors import to_rgb
 
+from accuracy.words import Verdict
+
 INK, FAINT, LINE, WASH = "#1f2328", "#626b75", "#b9c0c7", "#eceff2"
 BLUE, SKY, GREEN, ORANGE, RED = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00"
 
@@ -47,16 +49,15 @@ _BACKENDS = {
     "autocast-bfloat16": Look("#222222", "H"),
 }
 
-VERDICTS = {
-    "accurate": Look("#d6e9f5", "✓"),
-    "within_budget": Look("#92c5e4", "≈"),
-    "inaccurate": Look("#f3bd4e", "!"),
-    "wrong": Look("#c24e00", "✗"),
-    "undecided": Look("#c9c3dc", "?"),
-    "skipped": Look("#f1f2f4", "–"),
-    "error": Look("#33302e", "E"),
+VERDICTS: dict[str, Look] = {
+    Verdict.ACCURATE: Look("#d6e9f5", "✓"),
+    Verdict.WITHIN_BUDGET: Look("#92c5e4", "≈"),
+    Verdict.INACCURATE: Look("#f3bd4e", "!"),
+    Verdict.WRONG: Look("#c24e00", "✗"),
+    Verdict.UNDECIDED: Look("#c9c3dc", "?"),
+    Verdict.SKIPPED: Look("#f1f2f4", "–"),
+    Verdict.ERROR: Look("#33302e", "E"),
 }
-WORST_FIRST = ("wrong", "inaccurate", "error", "undecided", "within_budget", "accurate", "skipped")
 
 
 def backend_looks(labels: Iterable[str]) -> dict[str, Look]:

@@ -19,6 +19,7 @@ from accuracy.oracle.program import Look, Looks, Program, Ref, substitute
 from accuracy.oracle.recording.checking import same_values, without_value
 from accuracy.oracle.room import NoRoom
 from accuracy.oracle.truth.result import Precise
+from accuracy.words import Status
 
 Settle = Callable[..., Sequence[Precise]]
 Answers = Mapping[int, Tensor]
@@ -39,7 +40,7 @@ def with_true_branches(program: Program, settle: Settle) -> Program:
     if not looks.findings:
         truths = settle(looks.values())
         found = dict(zip(looks.seen, truths, strict=True))
-        estimated = any(true.status == "estimated" for true in truths)
+        estimated = any(true.status == Status.ESTIMATED for true in truths)
         looks.findings.extend((*_unaffected(looks, found), estimated))
     kept, reason, estimated = looks.findings
     if reason:
@@ -57,9 +58,9 @@ def _unaffected(looks: Looks, truths: Mapping[int, Precise]) -> tuple[set[Ref], 
     for index, look in looks.seen.items():
         true = truths[index]
         if look.kind == "shape":
-            if true.status == "unknown" and not true.known.any():
+            if true.status == Status.UNKNOWN and not true.known.any():
                 return set(), _no_value(look, true)
-        elif true.status == "unknown":
+        elif true.status == Status.UNKNOWN:
             undecided.append(index)
             if len(undecided) > _MOST_UNDECIDED or not _other_answers(look):
                 return set(), _no_value(look, true)

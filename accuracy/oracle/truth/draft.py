@@ -17,6 +17,7 @@ from accuracy.oracle.enclosures.interval import EPSILON, LARGEST, Interval
 from accuracy.oracle.program import Ref
 from accuracy.oracle.rules.values import Discrete
 from accuracy.oracle.truth.result import Precise, Source
+from accuracy.words import Status
 
 #: An element is settled when its radius is under this share of an ULP,
 SHARE_OF_ULP = 2.0**-7
@@ -233,9 +234,9 @@ class Draft:
         return any(len(part.open) for part in self.parts)
 
     def finish(self, source: Source | None, device: torch.device) -> Precise:
-        status, reason = ("estimated", self.estimated) if self.estimated else ("bounded", "")
+        status, reason = Status.ESTIMATED if self.estimated else Status.BOUNDED, self.estimated
         if self.is_open:
-            status, reason = "unknown", self.reason
+            status, reason = Status.UNKNOWN, self.reason
             for part in self.parts:
                 part.close()
         first, last = self.parts[0], self.parts[-1]

@@ -20,6 +20,7 @@ from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.tiles.tiling import at_home, with_float64
 from accuracy.oracle.truth.draft import Draft, zeros
 from accuracy.oracle.truth.result import Precise
+from accuracy.words import Status
 
 
 def _widened(x: Any) -> Any:
@@ -88,7 +89,7 @@ def _unchecked(ref: Ref, result: Tensor) -> Precise:
     residual = zeros(value.shape, value.device, torch.float64 if ref.is_discrete else value.dtype)
     reason = "a float64 rerun of eager, which has no error bound"
     return Precise(
-        value, residual, zeros(value.shape, value.device), "unchecked", reason, ref.dtype
+        value, residual, zeros(value.shape, value.device), Status.UNCHECKED, reason, ref.dtype
     )
 
 

@@ -20,6 +20,7 @@ from accuracy.oracle.enclosures.interval import EPSILON, Interval
 from accuracy.oracle.enclosures.scalars import to_mpf
 from accuracy.processwide import gradual_underflow
 from accuracy.tables import format_cell, html_table, printable
+from accuracy.words import Status
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +59,7 @@ class Precise:
     value: Tensor
     residual: Tensor
     radius: Tensor
-    status: str
+    status: Status
     reason: str
     #: The dtype that `fn` returns.
     dtype: torch.dtype
@@ -138,7 +139,7 @@ class Precise:
         return not (self.value.is_floating_point() or self.value.is_complex())
 
     def _require_known(self) -> None:
-        if self.status == "unknown":
+        if self.status == Status.UNKNOWN:
             count = int((~self.known).sum())
             raise UnknownValueError(
                 f"{count} of {self.value.numel()} elements have no precise value: {self.reason}"
@@ -177,7 +178,7 @@ class Precise:
             )
             places = places[~found]
         doubts = int((low[places] != high[places]).sum())
-        if doubts and self.status == "bounded":
+        if doubts and self.status == Status.BOUNDED:
             raise UnknownValueError(
                 f"{doubts} elements lie too near a tie in {fmt.name} to be rounded; {self._remedy}"
             )

@@ -23,8 +23,8 @@ from accuracy.oracle.truth.draft import zeros
 from accuracy.oracle.truth.result import Precise
 from accuracy.oracle.truth.settling import by_rules, is_too_deep
 from accuracy.oracle.truth.solver import Output, Solver
+from accuracy.words import WEAKEST_FIRST
 
-_WEAKEST_FIRST = ("unknown", "unchecked", "estimated", "bounded")
 #: Up to this many elements, an elementwise or a deep program is quicker to settle in one go.
 _AT_ONCE, _BYTES_AT_ONCE = 2**24, 64
 #: Each tile gets its share of the effort, but no less than this.
@@ -124,7 +124,7 @@ class Truth:
             x[tile.places.index(place)] for tile, x in self._seen.items() if place in tile.places
         )
         statuses, reasons, ties = zip(*facts, strict=True)
-        status = min(statuses, key=_WEAKEST_FIRST.index)
+        status = min(statuses, key=WEAKEST_FIRST.index)
         return {
             "status": status,
             "reason": reasons[statuses.index(status)],

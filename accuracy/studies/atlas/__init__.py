@@ -28,6 +28,7 @@ from accuracy.studies.atomic import replacing
 from accuracy.studies.environment import describe_environment
 from accuracy.studies.sweep.result import Sweep
 from accuracy.studies.sweep.run import TooSlow, sweep
+from accuracy.words import Status
 
 _NAMES = {
     torch: """abs acos acosh angle asin asinh atan atanh ceil cos cosh deg2rad digamma erf erfc
@@ -86,7 +87,7 @@ def _sweep(fn: Callable[..., Any], dtype: str, device: str) -> Sweep:
     try:
         with limits(effort=_FLOAT32_EFFORT):
             result = sweep(fn, dtype, device=device, progress=False)
-        if result.status != "unknown":
+        if result.status != Status.UNKNOWN:
             return result
     except TooSlow:
         pass

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from accuracy.studies.atomic import replacing
+from accuracy.words import Status
 
 #: The largest errors that the CUDA C++ Programming Guide states for its float32 functions, in
 #: whole steps from the correctly rounded result. Its `normcdf` and `normcdfinv` are `ndtr(i)`.
@@ -91,7 +92,7 @@ def _cell(row: Any) -> str:
 
 
 def _mark(row: Any) -> str:
-    return "" if row.status != "unchecked" else "†" if row.confirmed else "‡"
+    return "" if row.status != Status.UNCHECKED else "†" if row.confirmed else "‡"
 
 
 def _bounds(atlas: pd.DataFrame) -> Iterable[list[object]]:

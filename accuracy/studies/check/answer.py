@@ -24,6 +24,7 @@ from accuracy.studies.check.result import CheckFailure
 from accuracy.studies.check.search import Found, Search
 from accuracy.studies.check.stand import Elsewhere, Manner, Source, Stand
 from accuracy.verdict.results import Cause, Measurement
+from accuracy.words import Verdict
 
 _MOST_TRIALS, _SECONDS = 80, 3.0
 #: A smaller case must fail by this much, or by as much as the first did.
@@ -61,7 +62,9 @@ def _causes(search: Search, first: Found, small: Found) -> tuple[Cause, ...]:
 def failure_of(search: Search, found: Found) -> CheckFailure:
     attempt, label = found.attempt, search.bench.label
     if attempt.trial is None:
-        measurement = Measurement(label, "error" if attempt.is_fatal else "wrong", attempt.reason)
+        measurement = Measurement(
+            label, Verdict.ERROR if attempt.is_fatal else Verdict.WRONG, attempt.reason
+        )
     else:
         measurement = attempt.trial.comparison[label]
     inputs, kwargs, trial = *found.arguments, attempt.trial
@@ -136,7 +139,7 @@ def _is_under(x: Tensor, slot: Any, limit: int | None) -> bool:
 def _worst_index(search: Search, attempt: Attempt) -> tuple[int, ...]:
     if attempt.trial is None or attempt.place is None:
         return ()
-    return attempt.trial.verdicts[search.bench.label][attempt.place].index or ()
+    return attempt.trial.rulings[search.bench.label][attempt.place].index or ()
 
 
 def _by_its_conduct(search: Search, found: Found) -> Found:

@@ -29,7 +29,8 @@ from accuracy.studies.check import conduct
 from accuracy.studies.check.draws import Recipe
 from accuracy.studies.check.space import is_finite
 from accuracy.studies.check.stand import Manner, Stand, stand_for
-from accuracy.verdict.ruling import Verdict
+from accuracy.verdict.ruling import Ruling
+from accuracy.words import FAULTY, Verdict
 
 #: In a search, errors under this are no fault: so near underflow, sound kernels differ.
 _DUST = {32: 2.0**-100, 64: 2.0**-900}
@@ -182,16 +183,16 @@ class Bench:
         if self.label in trial.mismatches:
             return Attempt("failed", trial.mismatches[self.label], math.inf)
         trial.judge([self.label])
-        mine = [x if is_given else _in_a_search(x) for x in trial.verdicts[self.label]]
+        mine = [x if is_given else _in_a_search(x) for x in trial.rulings[self.label]]
         passed = frozenset(k for k, x in enumerate(mine) if x.ok and x.count)
         if all(x.ok for x in mine):
             return Attempt("ok", "", max(x.excess for x in mine), passed=passed)
         trial.judge(["eager"])
-        theirs, is_yardstick = trial.verdicts["eager"], self.is_eager and not is_derived
+        theirs, is_yardstick = trial.rulings["eager"], self.is_eager and not is_derived
         held = [k for k, x in enumerate(mine) if not x.ok and (theirs[k].ok or is_yardstick)]
-        failed = [k for k in held if mine[k].name != "undecided"]
+        failed = [k for k in held if mine[k].verdict != Verdict.UNDECIDED]
         if is_given and not failed and not trial.is_excused(self.label):
-            failed = [k for k, x in enumerate(mine) if x.name in ("inaccurate", "wrong")]
+            failed = [k for k, x in enumerate(mine) if x.verdict in FAULTY]
         if failed:
             place = max(failed, key=lambda k: mine[k].excess)
             return Attempt("failed", mine[place].reason, mine[place].excess, place=place)
@@ -200,11 +201,13 @@ class Bench:
         return Attempt("unjudged", reason, place=held[0] if held else None, passed=passed)
 
 
-def _in_a_search(verdict: Verdict) -> Verdict:
-    if verdict.test != "bias":
-        return verdict
-    excess = verdict.excess / _LEANING
-    return replace(verdict, excess=excess, name=verdict.name if excess > 1 else "within_budget")
+def _in_a_search(ruling: Ruling) -> Ruling:
+    if ruling.test != "bias":
+        return ruling
+    excess = ruling.excess / _LEANING
+    return replace(
+        ruling, excess=excess, verdict=ruling.verdict if excess > 1 else Verdict.WITHIN_BUDGET
+    )
 
 
 def _perform(remote: Callable[..., Any], manner: Manner, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-from accuracy.gate import OK
-from accuracy.studies.survey.result import FAILED
 from accuracy.studies.survey.rows import Row
+from accuracy.words import FAILED, OK
 
 # Where no verdict tells, an error has changed if it has doubled and moved by half a ULP.
 _FACTOR, _ULP, _BIAS_ULP = 2.0, 0.5, 0.25

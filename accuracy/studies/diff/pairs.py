@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from accuracy.floats import dtype_name
-from accuracy.gate import OK
 from accuracy.internals import tree_leaves
 from accuracy.metrics.summary import Summary, merge
 from accuracy.studies.diff.classify import classify
@@ -21,6 +20,7 @@ from accuracy.studies.stress.result import Stress
 from accuracy.studies.survey.rows import Row
 from accuracy.studies.sweep.result import Binade, Sweep
 from accuracy.verdict.results import Comparison
+from accuracy.words import OK
 
 Rows = dict[tuple[Any, ...], Row]
 

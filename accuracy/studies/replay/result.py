@@ -15,6 +15,7 @@ from accuracy.logs import Failure
 from accuracy.logs.results import inert, plural
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.results import Comparison
+from accuracy.words import FAULTY
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,7 +64,7 @@ class Replay(Comparison):
         if not self.confirmed:
             return "similar"
         if not eager.ok:
-            return "eager_off" if eager.verdict in ("inaccurate", "wrong") else "undecided"
+            return "eager_off" if eager.verdict in FAULTY else "undecided"
         distance, yardstick = logged.ref_distance, logged.torch_distance
         # The verdict is about eager here. It speaks for the logged eager only if that was as close.
         here = eager.max_abs if logged.dialect == "decomp" else eager.distance

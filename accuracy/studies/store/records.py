@@ -21,6 +21,7 @@ from accuracy.oracle.truth.result import Precise
 from accuracy.studies.stress.result import Stress, StressRow
 from accuracy.studies.sweep.result import Binade, Sweep, SweepErrors
 from accuracy.verdict.results import Cause, Comparison, Measurement
+from accuracy.words import Status, Verdict
 
 # The names are part of the format, and so are the names of each class's fields.
 _CLASSES: dict[str, Any] = {
@@ -39,6 +40,8 @@ _CLASSES: dict[str, Any] = {
     "sweep_errors": SweepErrors,
 }
 _NAMES = {cls: name for name, cls in _CLASSES.items()}
+# Stored as plain text, and known by the annotation of their field.
+_WORDS: dict[Any, Any] = {"Verdict": Verdict, "Status": Status}
 # A Parquet page holds under 2 GiB.
 _MOST_BYTES = 2**30
 
@@ -149,6 +152,9 @@ class Decoder:
             case {"record": name, "fields": fields}:
                 cls = _CLASSES[name]
                 stated = {k: self.decode(fields[k]) for k in _stored_fields(cls) if k in fields}
+                for each in dataclasses.fields(cls):
+                    if each.type in _WORDS and each.name in stated:
+                        stated[each.name] = _WORDS[each.type](stated[each.name])
                 return cls(**_unstated_fields(cls) | stated)
             case dict():
                 raise ValueError(f"an entry of no known kind, with the keys {list(value)}")

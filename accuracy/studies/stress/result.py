@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from accuracy.gate import OK, Gated, Outcome, objections_to
+from accuracy.gate import Gated, Outcome, objections_to
 from accuracy.tables import html_table, text_table
-from accuracy.verdict.results import VERDICTS
+from accuracy.words import FAILED, OK, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,7 +27,7 @@ class StressRow:
     case: str
     backend: str
     dtype: str
-    verdict: str
+    verdict: Verdict
     cause: str | None = None
     max_ulp: float | None = None
     distance: float | None = None
@@ -48,7 +48,7 @@ class StressRow:
 
     @property
     def failed(self) -> bool:
-        return self.verdict in ("inaccurate", "wrong", "error")
+        return self.verdict in FAILED
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,7 +82,7 @@ class Stress(Gated):
 
     def _tally(self) -> tuple[list[str], list[list[object]]]:
         counts = Counter((row.backend, row.verdict) for row in self.rows)
-        seen = [name for name in VERDICTS if any(verdict == name for _, verdict in counts)]
+        seen = [name for name in Verdict if any(verdict == name for _, verdict in counts)]
         backends = dict.fromkeys(row.backend for row in self.rows)
         return ["backend", *seen], [[b, *(counts[b, name] for name in seen)] for b in backends]
 

@@ -31,6 +31,7 @@ from accuracy.studies.outputs import by_output, signal_of
 from accuracy.studies.stress.cases import GROUPS, Arguments, Case, cases_of, replace_tensors
 from accuracy.studies.stress.result import Stress, StressRow
 from accuracy.verdict.results import Cause, Measurement
+from accuracy.words import Verdict
 
 __all__ = ["Stress", "StressRow", "stress"]
 
@@ -138,7 +139,7 @@ class _Bench:
             return
         for label in self.backends if refusal else ():
             yield StressRow(
-                case.group, case.name, label, self.dtype, "skipped", reason=refusal or ""
+                case.group, case.name, label, self.dtype, Verdict.SKIPPED, reason=refusal or ""
             )
 
     def _prepare(self, backend: Backend, arguments: Arguments) -> Ready:

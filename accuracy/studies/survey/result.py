@@ -16,14 +16,13 @@ from accuracy.studies.export import Check, Exportable, junit_text, records, writ
 from accuracy.studies.known import Known, excuse, read_known
 from accuracy.studies.survey.rows import RULES, Place, steady
 from accuracy.tables import html_table, printable, text_table
-from accuracy.verdict.results import VERDICTS, Comparison
+from accuracy.verdict.results import Comparison
+from accuracy.words import FAILED, JUDGED, WORST_FIRST, Verdict
 
 if TYPE_CHECKING:
     from accuracy.studies.survey.cases import Case
     from accuracy.studies.survey.worker import Worker
 
-WORST_FIRST = ("wrong", "inaccurate", "error", "undecided", "within_budget", "accurate", "skipped")
-FAILED = WORST_FIRST[:3]
 
 _SHOWN = ["op", "case", "dtype", "backend", "verdict", "cause", "max_ulp"]
 _MOST_SHOWN = 15
@@ -96,7 +95,7 @@ class Survey(Exportable, Gated):
         frame, keys = self.to_frame(), [by] if isinstance(by, str) else list(by)
         if not keys or not set(keys) <= set(frame):
             raise AccuracyError(f"by must name columns of to_frame(), not {by!r}")
-        counts = frame[keys].assign(**{name: frame.verdict == name for name in VERDICTS})
+        counts = frame[keys].assign(**{name: frame.verdict == name for name in map(str, Verdict)})
         return counts.groupby(keys, sort=False, dropna=False).sum().reset_index()
 
     def operators(self) -> pd.DataFrame:
@@ -115,7 +114,7 @@ class Survey(Exportable, Gated):
     def disagreements(self) -> pd.DataFrame:
         """For each pass rule and backend: the ok rows that it fails, and the others it passes."""
         frame = self.to_frame()
-        judged = frame[frame.verdict.isin(VERDICTS[:4])]
+        judged = frame[frame.verdict.isin(JUDGED)]
         rows = []
         for rule in RULES:
             for backend, part in judged.dropna(subset=f"rule_{rule}").groupby(

@@ -14,8 +14,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from accuracy.gate import OK
 from accuracy.studies.cluster.sandbox import Lost, Sandbox, call_twice
+from accuracy.words import OK
 
 Row = dict[str, Any]
 

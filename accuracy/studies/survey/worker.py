@@ -29,8 +29,7 @@ from accuracy.studies.survey.cases import Builder, Case, list_cases
 from accuracy.studies.survey.code import Imports
 from accuracy.studies.survey.rows import COUNTS, ERRORS, Place, Row, steady, unmeasured
 from accuracy.verdict.results import Measurement
-
-_WEAKEST_FIRST = ("unknown", "unchecked", "estimated", "bounded")
+from accuracy.words import WEAKEST_FIRST
 
 _imports = cache(Imports)
 
@@ -142,7 +141,7 @@ def _figures(measurement: Measurement) -> Row:
             {path: each | {"reason": steady(each["reason"])} for path, each in outputs.items()}
         )
     statuses = {getattr(leaf, "status", None) for leaf in tree_flatten(measurement.precise)[0]}
-    row["oracle"] = next((status for status in _WEAKEST_FIRST if status in statuses), None)
+    row["oracle"] = next((str(status) for status in WEAKEST_FIRST if status in statuses), None)
     if measurement.verdict == "undecided":
         # These would read uninitialised memory, which differs from run to run.
         return {k: v for k, v in row.items() if not k.startswith(("rule_", "versus_"))}

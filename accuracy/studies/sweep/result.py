@@ -15,6 +15,7 @@ from accuracy.gate import Gated, Outcome, objections_to
 from accuracy.metrics import Summary
 from accuracy.tables import html_table, printable, text_table
 from accuracy.verdict.deferred import Deferred
+from accuracy.words import Status, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -106,7 +107,7 @@ class Sweep(Gated):
     total: int
     exhaustive: bool
     partial: bool
-    status: str
+    status: Status
     reason: str
     backends: dict[str, SweepErrors]
     inputs: Tensor | None = None
@@ -156,10 +157,12 @@ class Sweep(Gated):
             return Outcome(label, errors.status, errors.reason)
         if errors.count and not errors.max_ulp <= limit:
             size = f"{errors.max_ulp:.4g} ULP at {errors.worst_input}, and the limit is {limit:g}"
-            return Outcome(label, "inaccurate", f"its error is {size}")
+            return Outcome(label, Verdict.INACCURATE, f"its error is {size}")
         if errors.unknown:
-            return Outcome(label, "undecided", f"{errors.unknown:,} inputs have no true value")
-        return Outcome(label, "within_budget", count=errors.count)
+            return Outcome(
+                label, Verdict.UNDECIDED, f"{errors.unknown:,} inputs have no true value"
+            )
+        return Outcome(label, Verdict.WITHIN_BUDGET, count=errors.count)
 
     def to_frame(self, *, by: str = "backend") -> pd.DataFrame:
         """A row for each backend; or, for each backend, one `by="binade"` or `by="input"`."""
@@ -226,7 +229,7 @@ class Sweep(Gated):
         notes = [
             f"{label}: {e.status}: {e.reason}" for label, e in self.backends.items() if e.reason
         ]
-        if self.status != "bounded":
+        if self.status != Status.BOUNDED:
             notes.append(": ".join(filter(None, (f"true values are {self.status}", self.reason))))
         return notes
 

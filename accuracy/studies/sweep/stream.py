@@ -28,11 +28,11 @@ from accuracy.processwide import gradual_underflow
 from accuracy.studies.sweep.inputs import Grid, spread_out, values_of
 from accuracy.studies.sweep.ledger import Ledger
 from accuracy.studies.sweep.truth import Truth
+from accuracy.words import WEAKEST_FIRST, Status
 
 #: Sweeps of up to this many inputs are settled in one piece, and keep every error.
 MOST_KEPT = 2**16
 _PROBES = 2**10
-_STATUSES = ("bounded", "estimated", "unchecked", "unknown")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Totals:
     """What a part of a sweep found. `status` and `reason` are those of its weakest true value."""
 
     ledgers: dict[str, Ledger]
-    status: str = "bounded"
+    status: Status = Status.BOUNDED
     reason: str = ""
 
     @classmethod
@@ -80,7 +80,7 @@ class Totals:
         return cls({label: Ledger.empty(*ends) for label in job.backends})
 
     def weaken(self, other: Totals | Precise) -> None:
-        if _STATUSES.index(other.status) > _STATUSES.index(self.status):
+        if WEAKEST_FIRST.index(other.status) < WEAKEST_FIRST.index(self.status):
             self.status, self.reason = other.status, other.reason
 
     def merge(self, other: Totals) -> None:

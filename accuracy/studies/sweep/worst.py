@@ -17,6 +17,7 @@ from accuracy.studies.sweep.inputs import ordinals_of, values_of
 from accuracy.studies.sweep.ledger import Ledger
 from accuracy.studies.sweep.result import Input
 from accuracy.studies.sweep.stream import Sweeper, Totals
+from accuracy.words import Status
 
 # Each round tries this many neighbours of the worst inputs of as many binades, and then looks
 # this many times closer. Error that grows towards a root or a pole leads the way.
@@ -92,7 +93,9 @@ def confirm(sweeper: Sweeper, ledger: Ledger, *, finite: bool) -> Worst:
             exact = replace(truth, oracle="auto").at(inputs, escalate=True)
         error = ulp_error(np.array([output]), exact, dtype=ledger.dtype).item()
         tolerance = 2 * max(SETTLED_ULP, SETTLED_SHARE * error) if error < math.inf else 0
-        agrees = exact.status == "bounded" and (error == found or abs(error - found) <= tolerance)
+        agrees = exact.status == Status.BOUNDED and (
+            error == found or abs(error - found) <= tolerance
+        )
         worst = replace(worst, confirmed=agrees)
         if agrees and truth.oracle == "auto":
             return replace(worst, precise=exact.value.item(), error=error)
