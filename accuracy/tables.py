@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import html
 import re
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 # Control characters but tab and newline, the marks that reorder text, and lone surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# These classes stop MathJax from typesetting users' text that holds dollar signs.
+_AS_TYPED = "tex2jax_ignore mathjax_ignore"
 
 
 def printable(text: str) -> str:
@@ -45,8 +49,44 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[object]], caption:
 
     title = f"<caption>{html.escape(caption)}</caption>" if caption else ""
     body = "".join(line("td", row) for row in rows)
-    # The classes stop MathJax from typesetting users' text that holds dollar signs.
     return (
-        f'<table class="tex2jax_ignore mathjax_ignore">{title}'
+        f'<table class="{_AS_TYPED}">{title}'
         f"<thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
     )
+
+
+class Shown(ABC):
+    """A result that shows the same lines and tables in a terminal and in a notebook."""
+
+    @abstractmethod
+    def _blocks(self) -> Iterable[str | Table]:
+        """What it shows, in order. Empty lines are left out."""
+
+    def __repr__(self) -> str:
+        text, after_a_table = "", False
+        for block in filter(None, self._blocks()):
+            if isinstance(block, Table):
+                text += "\n" * after_a_table + f"{block.caption}\n" * bool(block.caption)
+                text += f"{text_table(block.header, block.rows)}\n"
+            else:
+                text += f"{block}\n"
+            after_a_table = isinstance(block, Table)
+        return printable(text.removesuffix("\n"))
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            html_table(block.header, block.rows, block.caption)
+            if isinstance(block, Table)
+            else f'<p class="{_AS_TYPED}">{html.escape(block)}</p>'
+            for block in filter(None, self._blocks())
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Table(Shown):
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    caption: str = ""
+
+    def _blocks(self) -> Iterator[Table]:
+        yield self

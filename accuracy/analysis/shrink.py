@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -20,7 +20,7 @@ from accuracy.internals import tree_flatten, tree_unflatten
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.recording.isolation import copy_inputs
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table, printable
 from accuracy.verdict.results import Measurement
 from accuracy.verdict.ruling import overall
 from accuracy.words import FAULTY
@@ -30,7 +30,7 @@ Axes = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Shrunk:
+class Shrunk(Shown):
     """The smallest failing inputs that were found, and a script that shows the failure."""
 
     inputs: tuple[Any, ...]
@@ -51,11 +51,8 @@ class Shrunk:
         label = printable(self.measurement.backend)
         return f"{label} is still {self.measurement.verdict}; see .script"
 
-    def __repr__(self) -> str:
-        return f"{self._title()}\n{text_table(('input', 'given', 'shrunk'), self._rows())}"
-
-    def _repr_html_(self) -> str:
-        return html_table(("input", "given", "shrunk"), self._rows(), self._title())
+    def _blocks(self) -> Iterable[str | Table]:
+        yield Table(("input", "given", "shrunk"), self._rows(), self._title())
 
 
 @takes_arrays

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from accuracy.budget.noisy import UNIFORM, real_parts
 from accuracy.errors import AccuracyError
 from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.processwide import gradual_underflow
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +53,7 @@ class Attempt:
 
 
 @dataclass(frozen=True, repr=False)
-class Tolerance:
+class Tolerance(Shown):
     """Limits for `assert_close` and for an SNR, against the precise or a sound result."""
 
     atol: float
@@ -102,12 +102,8 @@ class Tolerance:
         alone = f"The SNR floor alone lets one element be off by {self.hidden_outlier:.2g}."
         return [alone, *map(printable, self.notes)]
 
-    def __repr__(self) -> str:
-        return "\n".join([self._title(), text_table(_HEADER, self._rows()), *self._remarks()])
-
-    def _repr_html_(self) -> str:
-        remarks = html_table(("note",), [(remark,) for remark in self._remarks()])
-        return html_table(_HEADER, self._rows(), self._title()) + remarks
+    def _blocks(self) -> Iterable[str | Table]:
+        return Table(_HEADER, self._rows(), self._title()), *self._remarks()
 
 
 _HEADER = ("implementation", "max_abs", "snr_db", "allclose", "SNR floor")

@@ -18,7 +18,7 @@ from IPython.display import display
 
 from accuracy.errors import AccuracyError
 from accuracy.gate import Outcome, objections_to
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Table, printable
 from accuracy.words import Verdict
 
 if TYPE_CHECKING:
@@ -150,19 +150,6 @@ def sample(name: str) -> Path:
     return bundled_folder() / "samples" / name
 
 
-@dataclass(frozen=True)
-class _Table:
-    header: list[str]
-    rows: list[list[Any]]
-    caption: str
-
-    def __repr__(self) -> str:
-        return printable(f"{self.caption}\n{text_table(self.header, self.rows)}").strip("\n")
-
-    def _repr_html_(self) -> str:
-        return html_table(self.header, self.rows, self.caption)
-
-
 def table(frame: pd.DataFrame, *, caption: str = "", rows: int = 20) -> None:
     """Show the first `rows` rows without the index, and say so if there are more.
 
@@ -183,7 +170,7 @@ def table(frame: pd.DataFrame, *, caption: str = "", rows: int = 20) -> None:
         [None if cell is pd.NA else cell for cell in row]
         for row in _with_missing_text_as_none(frame.head(rows)).itertuples(index=False)
     ]
-    display(_Table([str(column) for column in frame.columns], cells, caption))
+    display(Table([str(column) for column in frame.columns], cells, caption))
 
 
 def keep(result: Any, name: str) -> None:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from accuracy.metrics import tally
-from accuracy.tables import html_table, text_table
+from accuracy.tables import Shown, Table
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Summary:
+class Summary(Shown):
     """The errors of a result. Unknown elements are left out of every figure but `unknown`.
 
     - `count`: the elements scored. `finite`: those where both sides are finite.
@@ -82,11 +82,8 @@ class Summary:
             rare.append("max_finite_ulp")
         return [(name, getattr(self, name)) for name in (*_FIELDS[:12], *rare)]
 
-    def __repr__(self) -> str:
-        return text_table((type(self).__name__, ""), self._shown())
-
-    def _repr_html_(self) -> str:
-        return html_table((type(self).__name__, ""), self._shown())
+    def _blocks(self) -> Iterable[str | Table]:
+        yield Table((type(self).__name__, ""), self._shown())
 
 
 _FIELDS = tuple(field.name for field in fields(Summary))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
+
+import webencodings
 
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name, parse_dtype
@@ -71,8 +72,7 @@ def read_known(path: StrPath | None) -> list[Known]:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise AccuracyError(f"{path} is over 16 MiB; give a TOML file of known failures")
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+        document = tomllib.loads(webencodings.decode(content, "utf-8", "strict")[0])
     except OSError as error:
         raise AccuracyError(f"cannot read {path}: {error.strerror}; check the path") from error
     except UnicodeError as error:

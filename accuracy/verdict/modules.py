@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, overload
 
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table
 from accuracy.verdict.deferred import Deferred
 from accuracy.verdict.results import Cause
 from accuracy.words import OK, Verdict
@@ -75,7 +75,7 @@ class ModuleCall:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Modules(Sequence[ModuleCall]):
+class Modules(Sequence[ModuleCall], Shown):
     """A row for each module call, in the order in which they finish."""
 
     rows: tuple[ModuleCall, ...] = ()
@@ -110,8 +110,5 @@ class Modules(Sequence[ModuleCall]):
         shown = ranked[:_MOST_SHOWN]
         return [[getattr(row, name) for name in _SHOWN] for row in self if row in shown]
 
-    def __repr__(self) -> str:
-        return printable(f"{self._title()}\n{text_table(_SHOWN, self._cells())}")
-
-    def _repr_html_(self) -> str:
-        return html_table(_SHOWN, self._cells(), self._title())
+    def _blocks(self) -> Iterable[str | Table]:
+        yield Table(_SHOWN, self._cells(), self._title())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from accuracy.errors import AccuracyError
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.gate import Gated, Outcome, objections_to
 from accuracy.metrics.logits import kl_divergence, top_agreement
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table, printable
 from accuracy.verdict.deferred import Deferred
 from accuracy.words import OK, Verdict
 
@@ -39,7 +39,7 @@ _FIGURES = (
 _SHOWN = ("verdict", "cause", "max_ulp", "mean_ulp", "max_abs", "distance", "versus_eager")
 
 
-class _NoSuchBackend(AccuracyError, KeyError):
+class NoSuchBackend(AccuracyError, KeyError):
     __str__ = AccuracyError.__str__  # KeyError would put the message in quotes
 
 
@@ -59,7 +59,7 @@ def _figure(name: str) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Measurement:
+class Measurement(Shown):
     """One backend's errors, verdict and causes, over all its outputs or for one of them.
 
     The fields of `summary` can be read directly. They are None when there was nothing to
@@ -175,11 +175,8 @@ class Measurement:
         """What `needs` means, in words."""
         return f"it is sound with {self.needs.spelling()}" if self.needs else ""
 
-    def __repr__(self) -> str:
-        return _as_text([self], "")
-
-    def _repr_html_(self) -> str:
-        return _as_html([self], self.path)
+    def _blocks(self) -> Iterable[str | Table]:
+        return _blocks_of([self], self.path)
 
     def __getstate__(self) -> dict[str, Any]:
         # Reading each field resolves the deferred ones, whose functions cannot be pickled.
@@ -187,7 +184,7 @@ class Measurement:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison(Gated):
+class Comparison(Gated, Shown):
     """Every backend measured against the precise result. Index it by a backend's label."""
 
     measurements: Mapping[str, Measurement]
@@ -208,7 +205,7 @@ class Comparison(Gated):
     def __getitem__(self, label: str) -> Measurement:
         if label not in self.measurements:
             known = ", ".join(self.measurements)
-            raise _NoSuchBackend(f"this comparison has no backend {label!r}; it has {known}")
+            raise NoSuchBackend(f"this comparison has no backend {label!r}; it has {known}")
         return self.measurements[label]
 
     def __iter__(self) -> Iterator[str]:
@@ -254,20 +251,10 @@ class Comparison(Gated):
         oracle = f" against the precise result ({', '.join(statuses)})" if statuses else ""
         return f"{self.name or 'Comparison'}{oracle}"
 
-    def __repr__(self) -> str:
-        return _as_text(list(self.values()), self._title())
-
-    def _repr_html_(self) -> str:
-        return _as_html(list(self.values()), self._title())
+    def _blocks(self) -> Iterable[str | Table]:
+        return _blocks_of(list(self.values()), self._title())
 
 
-def _as_text(measurements: list[Measurement], title: str) -> str:
-    table = text_table(("backend", *_SHOWN), (m._cells() for m in measurements))
-    notes = (f"{m.backend}: {note}" for m in measurements for note in m._notes())
-    return printable("\n".join(filter(None, (title, table, *notes))))
-
-
-def _as_html(measurements: list[Measurement], title: str) -> str:
-    table = html_table(("backend", *_SHOWN), (m._cells() for m in measurements), title)
-    notes = [(m.backend, note) for m in measurements for note in m._notes()]
-    return table + (html_table(("backend", "note"), notes) if notes else "")
+def _blocks_of(measurements: list[Measurement], title: str) -> Iterable[str | Table]:
+    yield Table(("backend", *_SHOWN), [m._cells() for m in measurements], title)
+    yield from (f"{m.backend}: {note}" for m in measurements for note in m._notes())

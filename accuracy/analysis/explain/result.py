@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from accuracy.analysis.explain.keeping import with_float32
 from accuracy.errors import AccuracyError
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table
 from accuracy.verdict.deferred import Deferred
 from accuracy.verdict.modules import Modules
 
@@ -98,7 +98,7 @@ class Advice:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Explanation:
+class Explanation(Shown):
     """Where a backend's error enters. `reason` says it in words, or why there is no culprit."""
 
     backend: str
@@ -161,17 +161,12 @@ class Explanation:
     def __getstate__(self) -> dict[str, object]:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
-    def __repr__(self) -> str:
+    def _blocks(self) -> Iterable[str | Table]:
+        yield from self._notes()
         if self._is_of_a_port:
-            return printable("\n".join([*self._notes(), repr(self.modules)]))
-        table = [text_table(_SHOWN, self._rows())] if self.steps else []
-        return printable("\n".join([*self._notes(), *table]))
-
-    def _repr_html_(self) -> str:
-        notes = html_table(("explanation",), [[note] for note in self._notes()])
-        if self._is_of_a_port:
-            return notes + self.modules._repr_html_()
-        return notes + (html_table(_SHOWN, self._rows()) if self.steps else "")
+            yield from self.modules._blocks()
+        elif self.steps:
+            yield Table(_SHOWN, self._rows())
 
 
 def _known(figure: float) -> float | None:

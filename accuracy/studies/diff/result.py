@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -11,7 +11,7 @@ import pandas as pd
 
 from accuracy.gate import Gated
 from accuracy.studies.export import Check, Exportable
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table
 
 #: The changes that fail a gate. A case that is not measured can hide anything.
 BLOCKING = ("regression", "new_failure", "vanished", "skipped", "undecided")
@@ -63,7 +63,7 @@ class Change:
 
 
 @dataclass(frozen=True, repr=False)
-class Diff(Exportable, Gated):
+class Diff(Exportable, Gated, Shown):
     """The `changes`, the worst kind first. `notes` say how the runs differ otherwise."""
 
     changes: tuple[Change, ...]
@@ -118,18 +118,11 @@ class Diff(Exportable, Gated):
         parts = [f"{count:,} {name}" for name, count in counts.items() if count]
         return f"{', '.join(parts) or 'No changes'}; {self.unchanged:,} unchanged"
 
-    def _shown(self) -> tuple[list[list[Any]], list[str]]:
+    def _blocks(self) -> Iterable[str | Table]:
         first = sorted(self, key=lambda change: not change.blocks)[:_MOST_SHOWN]
-        more = [f"{len(self) - len(first):,} more are in the frame and the exports"]
-        cells = [[getattr(change, name) for name in _SHOWN] for change in first]
-        return cells, [*(more if len(self) > len(first) else ()), *self.unjudged, *self.notes]
-
-    def __repr__(self) -> str:
-        cells, notes = self._shown()
-        table = [text_table(_SHOWN, cells)] if cells else []
-        return printable("\n".join([self._title(), *table, *notes]))
-
-    def _repr_html_(self) -> str:
-        cells, notes = self._shown()
-        table = html_table(_SHOWN, cells, self._title())
-        return table + (html_table(["notes"], [[note] for note in notes]) if notes else "")
+        yield self._title()
+        if first:
+            yield Table(_SHOWN, [[getattr(change, name) for name in _SHOWN] for change in first])
+        if more := len(self) - len(first):
+            yield f"{more:,} more are in the frame and the exports"
+        yield from (*self.unjudged, *self.notes)

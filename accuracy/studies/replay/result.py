@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import textwrap
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from accuracy.logs import Failure
 from accuracy.logs.results import inert, plural
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table
 from accuracy.verdict.results import Comparison
 from accuracy.words import FAULTY
 
@@ -113,17 +112,12 @@ class Replay(Comparison):
             return max((size.max().item() for size in sizes), default=0.0)
         return sum(size.sum().item() for size in sizes)
 
-    def __repr__(self) -> str:
-        lines = (self.failure.test, self.evidence, super().__repr__(), self.conclusion)
-        return printable("\n".join(filter(None, lines)))
-
-    def _repr_html_(self) -> str:
-        rows = ([self.evidence], [self.conclusion])
-        return html_table((self.failure.test or self.name,), rows) + super()._repr_html_()
+    def _blocks(self) -> Iterable[str | Table]:
+        return self.failure.test or "", self.evidence, *super()._blocks(), self.conclusion
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Replays(Sequence[Replay]):
+class Replays(Sequence[Replay], Shown):
     """The replays of a log's failures."""
 
     replays: tuple[Replay, ...] = ()
@@ -164,7 +158,7 @@ class Replays(Sequence[Replay]):
         rows = [list(map(inert, each.to_dict().values())) for each in self.replays]
         return pd.DataFrame(rows, columns=list(_COLUMNS))
 
-    def _tables(self) -> list[tuple[Sequence[str], list[list[Any]]]]:
+    def _blocks(self) -> Iterable[str | Table]:
         rows = [each.to_dict() for each in self.replays]
         shown = [c for c in (*_SHOWN, "eager", "others", "finding") if any(r[c] for r in rows)]
         doubts = Counter(each.evidence for each in self.replays if not each.confirmed)
@@ -174,12 +168,4 @@ class Replays(Sequence[Replay]):
             (("replays", "not confirmed"), [[n, text] for text, n in doubts.most_common()]),
             (("failures", "not replayed"), [[n, text] for text, n in reasons.most_common()]),
         ]
-        return [(header, body) for header, body in tables if body]
-
-    def __repr__(self) -> str:
-        tables = (text_table(header, rows) for header, rows in self._tables())
-        return "\n\n".join((*tables, textwrap.fill(self.conclusion, 100)))
-
-    def _repr_html_(self) -> str:
-        tables = (html_table(header, rows) for header, rows in self._tables())
-        return html_table(("conclusion",), [[self.conclusion]]) + "".join(tables)
+        return *(Table(header, body) for header, body in tables if body), self.conclusion

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from accuracy.gate import Gated, Outcome, objections_to
-from accuracy.tables import html_table, text_table
+from accuracy.tables import Shown, Table
 from accuracy.words import FAILED, OK, Verdict
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class StressRow:
 
 
 @dataclass(frozen=True, repr=False)
-class Stress(Gated):
+class Stress(Gated, Shown):
     """Every case on every backend."""
 
     rows: tuple[StressRow, ...]
@@ -80,24 +80,13 @@ class Stress(Gated):
         cells = [[getattr(row, name) for name in _COLUMNS] for row in self.rows]
         return pd.DataFrame(cells, columns=_COLUMNS).astype({"max_ulp": float, "distance": float})
 
-    def _tally(self) -> tuple[list[str], list[list[object]]]:
+    def _blocks(self) -> Iterable[str | Table]:
         counts = Counter((row.backend, row.verdict) for row in self.rows)
         seen = [name for name in Verdict if any(verdict == name for _, verdict in counts)]
         backends = dict.fromkeys(row.backend for row in self.rows)
-        return ["backend", *seen], [[b, *(counts[b, name] for name in seen)] for b in backends]
-
-    def _findings(self) -> tuple[list[list[object]], str]:
+        yield Table(["backend", *seen], [[b, *(counts[b, x] for x in seen)] for b in backends])
         found = [row for row in self.rows if row.failed or row.cause == "nondeterminism"]
-        cells = [[getattr(row, name) for name in _SHOWN] for row in found[:_MOST_SHOWN]]
-        left = len(found) - len(cells)
-        return cells, f"and {left} more in to_frame()" if left else ""
-
-    def __repr__(self) -> str:
-        cells, more = self._findings()
-        findings = "\n" + text_table(_SHOWN, cells) if cells else ""
-        return "\n".join(filter(None, (text_table(*self._tally()), findings, more)))
-
-    def _repr_html_(self) -> str:
-        cells, more = self._findings()
-        caption = f"Findings ({more})" if more else "Findings"
-        return html_table(*self._tally()) + (html_table(_SHOWN, cells, caption) if cells else "")
+        if cells := [[getattr(row, name) for name in _SHOWN] for row in found[:_MOST_SHOWN]]:
+            yield Table(_SHOWN, cells)
+        if left := len(found) - len(cells):
+            yield f"and {left} more in to_frame()"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from accuracy.studies.atomic import StrPath
 from accuracy.studies.export import Check, Exportable, junit_text, records, write_text
 from accuracy.studies.known import Known, excuse, read_known
 from accuracy.studies.survey.rows import RULES, Place, steady
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table
 from accuracy.verdict.results import Comparison
 from accuracy.words import FAILED, JUDGED, WORST_FIRST, Verdict
 
@@ -31,7 +31,7 @@ _OUTCOMES |= {"undecided": "skipped", "skipped": "skipped"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Survey(Exportable, Gated):
+class Survey(Exportable, Gated, Shown):
     """The rows, the `environment` that they were measured in, and the `selection` of cases.
 
     `planned` is the number of rows that the finished survey has.
@@ -205,24 +205,15 @@ class Survey(Exportable, Gated):
             f" (sampled: at most {most} cases of each kind for an operator and dtype)" * bool(most)
         )
 
-    def _tables(self) -> list[tuple[list[str], list[list[Any]], str]]:
+    def _blocks(self) -> Iterable[str | Table]:
         failing = self.worst(len(self))
         caption = "The worst case of each operator and backend that fails"
         if len(failing) > _MOST_SHOWN:
             caption += f" ({_MOST_SHOWN} of {len(failing):,})"
         frames = {self._title(): self.summary(), caption: failing[_SHOWN].head(_MOST_SHOWN)}
-        return [
-            (list(frame), [list(row.values()) for row in records(frame)], title)
-            for title, frame in frames.items()
-            if len(frame) or title != caption
-        ]
-
-    def __repr__(self) -> str:
-        tables = (f"{title}\n{text_table(header, rows)}" for header, rows, title in self._tables())
-        return printable("\n\n".join(tables))
-
-    def _repr_html_(self) -> str:
-        return "".join(html_table(*table) for table in self._tables())
+        for title, frame in frames.items():
+            if len(frame) or title != caption:
+                yield Table(list(frame), [list(row.values()) for row in records(frame)], title)
 
 
 def _worst_first(frame: pd.DataFrame) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,9 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import Format, format_of
 from accuracy.gate import Gated, Outcome, objections_to
 from accuracy.metrics import Summary
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table
 from accuracy.verdict.deferred import Deferred
+from accuracy.verdict.results import NoSuchBackend
 from accuracy.words import Status, Verdict
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class SweepErrors(Summary):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Sweep(Gated):
+class Sweep(Gated, Shown):
     """The errors of each backend over the values of a format; `sweep["eager"]` gives one's.
 
     - `format`: that of the inputs. If torch lacks it, it is `carried` in `dtype`.
@@ -120,7 +121,7 @@ class Sweep(Gated):
 
     def __getitem__(self, label: str) -> SweepErrors:
         if label not in self.backends:
-            raise _NoSuchBackend(f"this sweep has no backend {label!r}; it has {', '.join(self)}")
+            raise NoSuchBackend(f"this sweep has no backend {label!r}; it has {', '.join(self)}")
         return self.backends[label]
 
     def __iter__(self) -> Iterator[str]:
@@ -233,17 +234,8 @@ class Sweep(Gated):
             notes.append(": ".join(filter(None, (f"true values are {self.status}", self.reason))))
         return notes
 
-    def __repr__(self) -> str:
-        return printable("\n".join([self._caption(), text_table(*self._table()), *self._notes()]))
-
-    def _repr_html_(self) -> str:
-        notes = self._notes()
-        table = html_table(*self._table(), caption=self._caption())
-        return table + (html_table(["notes"], [[note] for note in notes]) if notes else "")
-
-
-class _NoSuchBackend(AccuracyError, KeyError):
-    __str__ = AccuracyError.__str__
+    def _blocks(self) -> Iterable[str | Table]:
+        return Table(*self._table(), self._caption()), *self._notes()
 
 
 def _cell(errors: SweepErrors, name: str) -> object:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Literal
 
 from accuracy.gate import Gated
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +51,7 @@ class Range:
 
 
 @dataclass(eq=False, repr=False)
-class Watch(Gated):
+class Watch(Gated, Shown):
     """What has been seen so far. It fills as the loop runs."""
 
     #: The steps that ran, and those of them that were watched.
@@ -120,11 +120,7 @@ class Watch(Gated):
         shown = self.hazards[:_MOST_SHOWN]
         return [[x.name, x.where or "(model)", x.step, x.count, x.evidence] for x in shown]
 
-    def __repr__(self) -> str:
-        table = [text_table(_SHOWN, self._rows())] if self._hazards else []
-        return "\n".join([self._headline(), *table])
-
-    def _repr_html_(self) -> str:
-        if not self._hazards:
-            return html_table((self._headline(),), [])
-        return html_table(_SHOWN, self._rows(), self._headline())
+    def _blocks(self) -> Iterable[str | Table]:
+        yield self._headline()
+        if self._hazards:
+            yield Table(_SHOWN, self._rows())
