@@ -14,8 +14,9 @@ from accuracy.backends.choosing import resolve
 from accuracy.backends.registry import DEFAULT_BACKENDS, optional_among
 from accuracy.backends.running import Run
 from accuracy.causes.probes import Arguments
-from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.arrays import takes_arrays
+from accuracy.oracle.recording.result import Recording
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Comparison, Measurement
 
@@ -83,7 +84,7 @@ def run_trial(
 
 @gradual_underflow()
 def measure(
-    program: Program,
+    program: Recording,
     runs: Mapping[str, Run],
     *,
     oracle: Any = "auto",

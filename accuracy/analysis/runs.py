@@ -19,13 +19,14 @@ from accuracy.analysis.modules.paths import Paths
 from accuracy.analysis.seeking import is_small
 from accuracy.analysis.trial import Access, Trial
 from accuracy.backends.devices import device_of
-from accuracy.backends.gradients import WithGradients, with_eagers_result, with_gradients
+from accuracy.backends.gradients import WithGradients, with_gradients
 from accuracy.backends.running import Backend, Ready, Run, prepare_backend
 from accuracy.causes.probes import Arguments
 from accuracy.errors import AccuracyError
-from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs
 from accuracy.oracle.recording.recorder import keywords_of, record, same_values
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.tiles.tiling import Tiling
 from accuracy.oracle.truth.api import check_options
 from accuracy.processwide import gradual_underflow
@@ -76,11 +77,11 @@ class Runs:
         self._inspections: dict[str, Inspection | None] = {}
         self.program = self._outline.program if self._ports or self._captured else self._record()
 
-    def _record(self) -> Program:
+    def _record(self) -> Recording:
         eager = record(self.fn, *self.arguments, self.casts)
         if self._derived is None:
             return eager
-        return with_eagers_result(record(self._derived, *self.arguments, self.casts), eager)
+        return record(self._derived, *self.arguments, self.casts).restating(eager)
 
     @cached_property
     def _outline(self) -> Outline:
@@ -256,7 +257,7 @@ def _saving_nothing() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)
 
 
-def _branches(program: Program) -> bool:
+def _branches(program: Recording) -> bool:
     """Whether rounding may have chosen its steps or their shapes."""
     return program.looks is not None and not program.undefined
 
@@ -265,7 +266,7 @@ def _has_children(fn: Any) -> bool:
     return isinstance(fn, nn.Module) and any(path for path, _ in visible_modules(fn))
 
 
-def _run_eager(ready: Ready, arguments: Arguments, program: Program) -> Run:
+def _run_eager(ready: Ready, arguments: Arguments, program: Recording) -> Run:
     """Recording turns off some of PyTorch's fast paths, so eager also runs unobserved."""
     device = device_of(arguments, ready.fn).type
     recorded = Run("ran", program.result, numerics=ready.backend.numerics, device=device)

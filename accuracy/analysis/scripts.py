@@ -77,7 +77,7 @@ def write_script(
 
     It checks the output at `place`, by default the worst. Without a `trial`, `calling` raises.
     """
-    program = trial.program if trial else None
+    program = trial.recording if trial else None
     writer = Writer(_RESERVED, backend.device if backend.name in _RUNS else None)
     try:
         if backend.name is None:

@@ -25,7 +25,8 @@ from accuracy.metrics import Summary
 from accuracy.metrics.pass_rules import pass_rules
 from accuracy.metrics.summary import merge
 from accuracy.metrics.unfused import are_gradients, unfused_outputs
-from accuracy.oracle.program import Declaration, Program, returned_part, tensors_of
+from accuracy.oracle.program import Declaration, Program, tensors_of
+from accuracy.oracle.recording.result import Recording, restructure, returned_part
 from accuracy.oracle.tiles.tiling import Tile, Tiling, at_home
 from accuracy.oracle.truth.api import settle, truth_of
 from accuracy.oracle.truth.result import Precise
@@ -50,16 +51,21 @@ class Access:
 
 
 class Trial:
+    """A `program` that is no recording has one output, and its runs return that tensor."""
+
     def __init__(
         self,
         program: Program,
         runs: Mapping[str, Run],
         oracle: Any,
         arguments: Arguments | None,
-        access: Mapping[str, Access],
-        limits: Mapping[str, Any],
+        access: Mapping[str, Access] = {},
+        limits: Mapping[str, Any] = {},
     ) -> None:
         self.program, self.runs = program, runs
+        self.recording = program if isinstance(program, Recording) else None
+        #: The form in which the runs' outputs are expected, and results are given.
+        self.result = self.recording.result if self.recording else program.outputs[0].blank()
         self.arguments, self.access, self.limits = arguments, access, limits
         self.outputs: dict[str, list[Tensor]] = {}
         self.mismatches: dict[str, str] = {}
@@ -69,9 +75,7 @@ class Trial:
         for label, run in runs.items():
             if run.status == "ran":
                 try:
-                    self.outputs[label] = [
-                        *map(at_home, matched_outputs(run.output, program.result))
-                    ]
+                    self.outputs[label] = [*map(at_home, matched_outputs(run.output, self.result))]
                 except Mismatch as mismatch:
                     self.mismatches[label] = str(mismatch)
         shapes = [ref.shape for ref in program.outputs]
@@ -174,7 +178,7 @@ class Trial:
         return [place for place in range(len(self.program.outputs)) if place not in omitted]
 
     def _unseen(self, label: str) -> dict[int, str]:
-        return unseen_outputs(self.runs[label].output, self.program.result)
+        return unseen_outputs(self.runs[label].output, self.result)
 
     def _alike(self, label: str, other: str) -> bool:
         if label == other:
@@ -228,10 +232,10 @@ class Trial:
     @cached_property
     def comparison(self) -> Comparison:
         self.judge(self.runs)
-        fn = self.program.function
+        fn = self.recording.function if self.recording else self.program
         return Comparison(
             {label: self._measure(label) for label in self.runs},
-            self.program.restructure(self._precise),
+            restructure(self.result, self._precise),
             getattr(fn, "__name__", type(fn).__name__),
             tuple(tensor.detach() for tensor in tensors_of(self.arguments)),
         )
@@ -241,8 +245,8 @@ class Trial:
         return self.truth.postponed()
 
     def _measure(self, label: str) -> Measurement:
-        run, program = self.runs[label], self.program
-        precise = program.restructure(self._precise)
+        run = self.runs[label]
+        precise = restructure(self.result, self._precise)
         if label not in self.outputs:
             verdict = "wrong" if run.status == "ran" else run.status
             reason = self.mismatches.get(label, run.reason)
@@ -250,8 +254,9 @@ class Trial:
             return Measurement(label, verdict, reason, output=output, precise=precise)
         mine, eager = (self.access.get(name, Access()) for name in (label, "eager"))
         subject = Subject(
-            program,
+            self.program,
             self.budget(label),
+            self.result,
             self.arguments if can_be_probed(self.arguments) else None,
             mine.rerun,
             eager.rerun,
@@ -259,7 +264,7 @@ class Trial:
         )
         parts = [
             self._part(label, place, path, subject)
-            for place, path in enumerate(output_paths(program.result))
+            for place, path in enumerate(output_paths(self.result))
         ]
         whole, places = overall(self.verdicts[label]), self._held(label)
         culprit = next(
@@ -279,10 +284,10 @@ class Trial:
             whole.name,
             reason,
             merge(measured) if len(measured) == len(places) - len(self._unseen(label)) else None,
-            program.restructure([part.output for part in parts]),
+            restructure(self.result, [part.output for part in parts]),
             tuple(parts)
-            if isinstance(program.result, Tensor)
-            else program.restructure(parts, with_writes=True),
+            if isinstance(self.result, Tensor)
+            else restructure(self.result, parts, with_writes=True),
             unconstrained=whole.unconstrained,
             causes=partial(_all_causes, parts),
             versus_eager=partial(self._versus_eager, label, places),

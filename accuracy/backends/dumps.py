@@ -10,7 +10,8 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.backends.prepared import Failed
-from accuracy.oracle.program import Written, tensors_of
+from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.result import Written
 
 
 def by_name(tree: Any) -> dict[str, Tensor]:

@@ -12,10 +12,10 @@ from torch.utils import _pytree as pytree
 from accuracy.backends.graph import as_module
 from accuracy.backends.prepared import Failed, Prepared, Skipped
 from accuracy.backends.watching import watch
-from accuracy.oracle.program import Program, Written
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.recording.result import Recording, Written
 
 Tensors = tuple[Tensor, ...]
 Compile = Callable[[nn.Module, Tensors], Callable[..., Sequence[Tensor]]]
@@ -44,7 +44,7 @@ class _Frame:
 
 class _Flat(nn.Module):
     def __init__(
-        self, fn: Callable[..., Any], takes: _Frame, returns: _Frame, program: Program
+        self, fn: Callable[..., Any], takes: _Frame, returns: _Frame, program: Recording
     ) -> None:
         super().__init__()
         self.fn, self.takes, self.returns = fn, takes, returns

@@ -17,9 +17,10 @@ from torch.autograd.function import Function, FunctionCtx
 
 from accuracy import internals
 from accuracy.errors import AccuracyError
-from accuracy.oracle.program import Program, Ref, Step, Written, tensors_of
+from accuracy.oracle.program import Ref, Step, tensors_of
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.recording.result import Recording, Written
 from accuracy.oracle.rules import is_decision
 
 _FLAT = ("aten.sign", "aten.sgn", "aten.heaviside")
@@ -29,7 +30,7 @@ _FLAT = ("aten.sign", "aten.sgn", "aten.heaviside")
 class Forward:
     """One call of a Function's forward."""
 
-    program: Program
+    program: Recording
     #: The places of the results that it marks as having no gradient.
     constant: frozenset[int]
 
@@ -106,13 +107,13 @@ def _recorded(kind: type[Function], args: Any, kwargs: Any, casts: str) -> Forwa
     return Forward(program, frozenset(constant))
 
 
-def _is_identity(program: Program) -> bool:
+def _is_identity(program: Recording) -> bool:
     shapes = {ref.shape for ref in program.inputs}
     keeps_order = all(x.moves and (x.pointwise or x.name == "aten.reshape") for x in program.steps)
     return keeps_order and all(ref.shape in shapes for ref in program.outputs)
 
 
-def _is_cut(program: Program, source: Ref) -> bool:
+def _is_cut(program: Recording, source: Ref) -> bool:
     """Whether it reaches the result through decisions alone, as in a straight-through estimator."""
     reached, smoothly = {source}, {source}
     for step in program.steps:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from accuracy import internals
 from accuracy.backends.forwards import Forward, recording_forwards, replaying_forwards
 from accuracy.backends.prepared import Failed
 from accuracy.errors import AccuracyError, describe
-from accuracy.oracle.program import Program
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.state import named_state
 from accuracy.taps.hooks import named_arguments, named_tensors
@@ -141,12 +139,6 @@ def with_gradients(
 
 def _is_differentiable(x: Tensor) -> bool:
     return x.is_complex() or (x.is_floating_point() and x.itemsize > 1)
-
-
-def with_eagers_result(mathematics: Program, eager: Program) -> Program:
-    """The steps of the true gradients, beside what a hand-written backward gave."""
-    theirs = {name: getattr(eager, name) for name in ("result", "structure", "function")}
-    return replace(mathematics, restated=True, **theirs)
 
 
 def drawn(results: Sequence[tuple[str, Tensor]], seed: int = 0) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from accuracy.floats.numerics import STANDARD, Numerics
-from accuracy.oracle.program import Program
+from accuracy.oracle.recording.result import Recording
 
 
 class Skipped(Exception):
@@ -31,7 +31,7 @@ class Prepared:
     #: The type of device whose arithmetic it has, where that is not the one that it runs on.
     imitates: str = ""
     #: Takes the arguments of `call` and records it, for a backend that changes the steps' dtypes.
-    record: Callable[..., Program] | None = None
+    record: Callable[..., Recording] | None = None
     #: For a backend that cannot return its inner tensors without changing them: each one on the
     #: example inputs, as eager computes it and as the backend holds it.
     inner_tensors: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None

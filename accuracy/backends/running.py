@@ -27,6 +27,7 @@ from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.arrays import as_tensor
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.processwide import shared
 
@@ -117,7 +118,7 @@ class Backend:
             return Prepared(call)
         record_inner = inner.record
 
-        def record_own(inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Program:
+        def record_own(inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Recording:
             assert record_inner
             positional = arguments(inputs, kwargs)
             with self._surroundings(away):
@@ -176,7 +177,7 @@ class Run:
     #: The type of device whose arithmetic it had; empty for a result that may be from anywhere.
     device: str = "cpu"
     #: Gives the steps that it really ran, if it chose their dtypes itself, as autocast does.
-    own_program: Callable[[], Program] | None = None
+    own_program: Callable[[], Recording] | None = None
     #: Runs it again under the recorder, which sees into a backend that is itself torch code.
     record_again: Callable[[], Program] | None = None
     inner_tensors: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None
@@ -191,7 +192,7 @@ class Ready:
     backend: Backend
     fn: Callable[..., Any]
     #: The recording of `fn`, which says what it writes to.
-    program: Program | None
+    program: Recording | None
     prepared: Prepared | Run  # a Run where preparing failed
 
     def run(self, inputs: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Run:
@@ -212,7 +213,7 @@ class Ready:
                     torch.cuda.synchronize(device)  # so that a kernel's fault is raised here
                 return output
 
-        def record_again() -> Program:
+        def record_again() -> Recording:
             with _untouched(self.backend, self.fn, self.program, (inputs, kwargs)):
                 return record(lambda *args, **kw: prepared.call(args, kw, ()), inputs, kwargs)
 
@@ -245,7 +246,7 @@ def prepare_backend(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
-    program: Program | None = None,
+    program: Recording | None = None,
 ) -> Ready:
     """Trace or compile on copies of the inputs.
 
@@ -270,7 +271,7 @@ def run_backend(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
-    program: Program | None = None,
+    program: Recording | None = None,
 ) -> Run:
     """Prepare and run once.
 
@@ -282,7 +283,7 @@ def run_backend(
 
 
 @contextmanager
-def _untouched(backend: Backend, fn: Any, program: Program | None, inputs: Any) -> Iterator[None]:
+def _untouched(backend: Backend, fn: Any, program: Recording | None, inputs: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(isolated(fn, program.mutated if program else (), inputs=inputs))
         if isinstance(backend.given, nn.Module):

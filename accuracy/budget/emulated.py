@@ -145,7 +145,7 @@ class Emulated(Budget):
         read = (*program.outputs, *(ref for step in steps for ref in step.operands))
         refs = [ref for ref in dict.fromkeys(read) if ref in kept]
         with plain_settings():
-            values = replace(program, outputs=refs).pruned().replay(run=_in_float32)
+            values = program.part(refs).replay(run=_in_float32)
             return {
                 ref: Outcome(Discrete(x.to(self.device)) if ref.is_discrete else self._math.lift(x))
                 for ref, x in zip(refs, values, strict=True)

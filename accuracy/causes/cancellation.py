@@ -13,9 +13,10 @@ from accuracy.causes.case import Case
 from accuracy.causes.elements import Elements, noise_like, share
 from accuracy.causes.emulation import describe_step
 from accuracy.causes.narrow_accumulator import REDUCTIONS
-from accuracy.causes.tracing import ADDITIONS, ROUNDINGS, Trace, operator_of, run_wide
+from accuracy.causes.tracing import ADDITIONS, ROUNDINGS, Trace, operator_of
 from accuracy.floats import Format, format_of
 from accuracy.oracle.program import Ref, Step, substitute
+from accuracy.oracle.truth.rerun import run_wide
 
 # A logarithm near 1 is a subtraction in disguise, and so is an arccosine.
 _AMPLIFIERS = ADDITIONS | {"log", "log2", "log10", "acos", "acosh"}

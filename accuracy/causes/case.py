@@ -20,7 +20,6 @@ from accuracy.floats import Format
 from accuracy.oracle.program import Ref, Step, needed_steps
 from accuracy.oracle.tiles.slicing import largest_tensor
 from accuracy.oracle.tiles.tiling import at_home
-from accuracy.verdict.matching import matched_outputs
 
 #: A description that completes "the outputs equal ...", and the emulated sample.
 Candidate = tuple[str, Tensor | None]
@@ -286,8 +285,7 @@ class Case:
         if program.outputs[self.place].shape != self.shape:
             return None
         # Recording may send a compiled kernel down another path, which proves nothing.
-        again = flat_real(matched_outputs(program.result, self.subject.program.result)[self.place])
-        again = again[self.picked]
+        again = flat_real(program.eager[self.place])[self.picked]
         faithful = same(again, self.sample.actual).all() or self.sample.fit(again).holds
         rounds = any(operator_of(step) in ROUNDINGS for step in self.steps)
         return Trace(program, self.place, self.picked, self.sample, rounds) if faithful else None

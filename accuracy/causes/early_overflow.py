@@ -14,11 +14,12 @@ from torch import Tensor
 from accuracy.causes.case import Case, Reproduction
 from accuracy.causes.elements import counted, share
 from accuracy.causes.emulation import Change, EachPrimitive, EachStep, Emulator, describe_step
-from accuracy.causes.tracing import operator_of, run_wide
+from accuracy.causes.tracing import operator_of
 from accuracy.floats import Format, format_of
 from accuracy.oracle.enclosures import functions
 from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step, collect
+from accuracy.oracle.truth.rerun import run_wide
 
 # These give an infinity at a pole, which is no overflow.
 _POLES = {"div", "log", "log1p", "log2", "log10", "reciprocal", "rsqrt", "masked_fill", "where"}

@@ -43,6 +43,8 @@ class Subject:
 
     program: Program
     budget: Budget
+    #: What `fn` returned, to which the backend's outputs are matched.
+    result: Any
     arguments: Arguments | None = None
     rerun: Rerun | None = None
     eager: Rerun | None = None
@@ -70,7 +72,7 @@ class Subject:
             return None
         if any(ref.device != with_float64(ref.device) for ref in self.program.outputs):
             return None  # its steps could not run in float64
-        return record_kernel(self.kernel, *self.arguments, self.program.result)
+        return record_kernel(self.kernel, *self.arguments, self.result)
 
     def altered(self, place: int, change: Change) -> tuple[Tensor, dict[Ref, Tensor]]:
         """A float argument, changed as far as the program reads it, and the leaves from it."""
@@ -93,7 +95,7 @@ class Subject:
         if run.status != "ran":
             return None
         try:
-            outputs = matched_outputs(run.output, self.whole.result)
+            outputs = matched_outputs(run.output, self.result)
         except Mismatch:
             return None
         return outputs[self.window.place if self.window else place]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +17,10 @@ from torch import Tensor
 
 from accuracy.causes.elements import Elements, flat_real
 from accuracy.internals import tree_map_only
-from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
+from accuracy.oracle.program import Program, Ref, Step, needed_steps
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record, same_values
+from accuracy.oracle.truth.rerun import run_wide
 from accuracy.verdict.matching import matched_outputs
 
 Runner = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
@@ -62,13 +63,15 @@ def record_kernel(
             program = record(kernel, inputs, kwargs)
             if _works_unseen(program, kernel, (inputs, kwargs)):
                 return None
-        returned = [id(tensor) for tensor in tensors_of(program.result)]
+        returned = [id(tensor) for tensor in program.eager]
         order = [returned.index(id(tensor)) for tensor in matched_outputs(program.result, like)]
     except Exception:  # it is too long, or does not run under observation
         return None
     if any("uninitialised" not in reason for reason in program.undefined.values()):
         return None
-    return replace(program, outputs=[program.outputs[place] for place in order])
+    return program.part(
+        [program.outputs[k] for k in order], eager=[program.eager[k] for k in order]
+    )
 
 
 def _captured(program: Program) -> list[Tensor]:
@@ -88,23 +91,6 @@ def _works_unseen(program: Program, kernel: Callable[..., Any], arguments: Any) 
     )
     others = _captured(record(kernel, inputs, kwargs))
     return len(others) != len(constants) or not all(map(same_values, constants, others))
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_complex:
-        return torch.complex128
-    return torch.float64 if dtype.is_floating_point else dtype
-
-
-def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """One step in float64. One that works on a format's bits still sees that format."""
-    if operator_of(step) in ("view", "nextafter"):
-        dtypes = iter(ref.dtype for ref in step.operands)
-        args, kwargs = substitute((args, kwargs), Tensor, lambda x: x.to(next(dtypes)))
-    else:
-        args, kwargs = substitute((args, kwargs), Tensor, lambda x: x.to(_wide(x.dtype)))
-        args, kwargs = substitute((args, kwargs), torch.dtype, _wide)
-    return step.op(*args, **kwargs)
 
 
 @dataclass(frozen=True, eq=False)

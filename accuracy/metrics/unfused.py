@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from accuracy.internals import OpOverload
-from accuracy.oracle.program import Program, Step, collect, needed_steps, substitute, tensors_of
+from accuracy.oracle.program import Program, Step, collect, needed_steps, substitute
 from accuracy.oracle.recording.functional import named_arguments
 from accuracy.oracle.room import raise_if_out_of_memory
 
@@ -24,12 +24,12 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "
 def unfused_outputs(program: Program) -> list[Tensor]:
     """The program's outputs with attention written out, and with no upcast of half precision."""
     if not any(_is_attention(step) or _is_upcast(step) for step in program.steps):
-        return tensors_of(program.result)
+        return list(program.eager) or program.replay()
     try:
         outputs = program.replay(run=_run)
     except RuntimeError as error:  # an operator has no half kernel, so the upcast is needed
         raise_if_out_of_memory(error, "unfused attention")
-        return tensors_of(program.result)
+        return list(program.eager) or program.replay()
     return [x.to(ref.dtype) for x, ref in zip(outputs, program.outputs, strict=True)]
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -14,11 +14,7 @@ from accuracy.errors import AccuracyError
 from accuracy.floats.numerics import Numerics
 from accuracy.internals import (
     OpOverload,
-    TreeSpec,
-    register_container,
-    tree_flatten,
     tree_leaves,
-    tree_unflatten,
     version,
 )
 
@@ -49,6 +45,10 @@ class Ref:
     def whole_shape(self) -> torch.Size:
         return self.whole.shape
 
+    def blank(self) -> Tensor:
+        """Zeros like it, which take no memory."""
+        return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
     def part(self, shape: torch.Size, index: tuple[slice, ...] = ()) -> Ref:
         return Ref(shape, self.dtype, self.device, self.strides, self.whole, index)
 
@@ -57,29 +57,6 @@ class Ref:
         """Packed float4 counts too: it is bytes, which only a product's rule unpacks."""
         packed = self.dtype == torch.float4_e2m1fn_x2
         return packed or not (self.dtype.is_floating_point or self.dtype.is_complex)
-
-
-@dataclass(frozen=True)
-class Slot:
-    """Where an input tensor stood among `fn`'s arguments."""
-
-    requires_grad: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Written:
-    """The result of a call that also wrote to its arguments, with the tensors of both."""
-
-    returned: Any
-    #: By names such as "input 1". One that was also returned is the same object in both.
-    written: dict[str, Any]
-
-
-register_container(Written, lambda x: [x.returned, x.written])
-
-
-def returned_part(result: Any) -> Any:
-    return result.returned if isinstance(result, Written) else result
 
 
 def substitute(tree: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
@@ -217,10 +194,8 @@ class Looks:
 
     def values(self) -> Program:
         """A program whose outputs are the tensors that Python saw."""
-        result = tuple(look.value for look in self.seen.values())
-        outputs = [look.ref for look in self.seen.values()]
-        changes = {"outputs": outputs, "result": result, "structure": tree_flatten(result)}
-        return replace(self.program, **changes).pruned()  # type: ignore[arg-type]
+        looks = self.seen.values()
+        return self.program.part([x.ref for x in looks], eager=[x.value for x in looks])
 
 
 Runner = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
@@ -228,40 +203,34 @@ Runner = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """What `fn` did to its inputs, without views, mutation or dead code."""
+    """Steps from some tensors to others, without views, mutation or dead code."""
 
     steps: list[Step]
     inputs: list[Ref]
-    #: The tensors that `fn` returns, and then those that it writes to its arguments.
     outputs: list[Ref]
     #: Inputs, parameters and constants, and the eager values of `undefined` refs.
     leaves: dict[Ref, Tensor]
     #: Why a ref has no precise value: it is random, say, or came from outside torch.
     undefined: Mapping[Ref, str]
-    #: What the recorded eager run returned: a `Written`, if its writes are outputs too.
-    result: Any = field(repr=False)
-    structure: tuple[list[Any], TreeSpec] = field(repr=False)
-    #: `fn`, and its arguments and keywords, flat, with a slot for each tensor.
-    function: Callable[..., Any] = field(repr=False)
-    call: tuple[list[Any], TreeSpec] = field(repr=False)
-    #: Captured tensors that `fn` writes to, or whose `.grad` it sets.
-    mutated: Sequence[Tensor] = field(default=(), repr=False)
+    #: What eager gave for each output, if it has run.
+    eager: Sequence[Tensor] = field(default=(), repr=False)
     #: Leaves too large to copy, with the count of writes that each had seen.
     borrowed: Sequence[tuple[Tensor, int]] = field(default=(), repr=False)
 
-    #: What Python saw, until `with_true_branches` has checked it.
+    #: What Python saw as it chose the steps, until `with_true_branches` has checked it.
     looks: Looks | None = field(default=None, repr=False)
     #: Why no output is better than estimated, if none is.
     estimated: str = ""
     #: Whether the steps hold definitions where eager ran registered operators.
     restated: bool = False
 
-    @property
-    def written(self) -> tuple[str, ...]:
-        """The names of the arguments' tensors that are outputs."""
-        return tuple(self.result.written) if isinstance(self.result, Written) else ()
+    def part(self, outputs: Sequence[Ref], **changes: Any) -> Program:
+        """The program that gives these refs, after the `changes` to its fields. No call made it."""
+        own = {x.name: getattr(self, x.name) for x in fields(Program)}
+        own.update(outputs=list(outputs), eager=())
+        return Program(**own | changes).pruned()
 
-    def pruned(self, also: Iterable[Ref] = ()) -> Program:
+    def pruned(self, also: Iterable[Ref] = ()) -> Self:
         """Without the steps and leaves that neither the outputs nor these refs need."""
         targets = [*self.outputs, *also]
         steps = needed_steps(self.steps, targets)
@@ -273,46 +242,14 @@ class Program:
             undefined={ref: reason for ref, reason in self.undefined.items() if ref in used},
         )
 
+    @property
+    def given(self) -> list[Tensor]:
+        """The tensor of each input."""
+        return [self.leaves[ref] for ref in self.inputs]
+
     def check_unchanged(self) -> None:
         if any(version(tensor) != before for tensor, before in self.borrowed):
             raise AccuracyError("a parameter has changed since fn was recorded; run the call again")
-
-    def arguments(
-        self, inputs: Sequence[Any] | None = None, *, with_gradients: bool = False
-    ) -> Any:
-        """`fn`'s `(args, kwargs)`, with the recorded tensors or `inputs` in their places."""
-        leaves, spec = self.call
-        values = iter([self.leaves[ref] for ref in self.inputs] if inputs is None else inputs)
-
-        def fill(slot: Slot) -> Any:
-            value = next(values)
-            return (
-                value.detach().requires_grad_() if with_gradients and slot.requires_grad else value
-            )
-
-        return tree_unflatten([fill(x) if isinstance(x, Slot) else x for x in leaves], spec)
-
-    def restructure(self, items: Sequence[Any], *, with_writes: bool = False) -> Any:
-        """One item for each output, in the structure that `fn` returns.
-
-        Those of its writes stand in for a result without tensors. Otherwise they are left out,
-        or `with_writes` follow the rest: by name in a dict, and else in a tuple.
-        """
-        leaves, spec = self.structure
-        remaining = iter(items)
-        whole = tree_unflatten(
-            [next(remaining) if isinstance(x, Tensor) else x for x in leaves], spec
-        )
-        if not isinstance(whole, Written):
-            return whole
-        returned, written = whole.returned, tuple(whole.written.values())
-        if len(written) == len(items):
-            return written if with_writes or len(written) > 1 else written[0]
-        if not with_writes:
-            return returned
-        if isinstance(returned, Mapping):
-            return {**returned, **whole.written}
-        return *(returned if isinstance(returned, list | tuple) else [returned]), *written
 
     @functools.cached_property
     def is_elementwise(self) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -38,7 +36,7 @@ def before_its_cast(program: Program, ref: Ref) -> Tensor | None:
     step = _maker(program, ref)
     if not (step and step.name == "aten._to_copy" and step.casts == "keep"):
         return None
-    return replace(program, outputs=step.operands).pruned().replay()[0]
+    return program.part(step.operands).replay()[0]
 
 
 class Skipping:

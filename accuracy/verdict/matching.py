@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from accuracy.internals import tensors_by_path
-from accuracy.oracle.program import Written, returned_part, tensors_of
+from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.result import Written, returned_part
 
 
 class Mismatch(Exception):

@@ -55,7 +55,7 @@ class Dispute:
         }
         if mine.program and mine.program.outputs[0].dtype != ref.dtype:
             runs["eager"] = replace(runs["eager"], numerics=mine.numerics | other.numerics)
-        self.trial = Trial(program, runs, "auto", program.arguments(), {}, {})
+        self.trial = Trial(program, runs, "auto", (program.given, {}))
 
     def measurement(self, place: int) -> Measurement:
         return self.trial.comparison["eager" if place == self.author else "other"]

@@ -11,20 +11,11 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from accuracy import internals
 from accuracy.analysis.disputes.closeness import Closeness
 from accuracy.analysis.disputes.size import check_operand, check_steps
 from accuracy.floats import dtype_name, format_of
 from accuracy.floats.numerics import STANDARD, Numerics
-from accuracy.oracle.program import (
-    Program,
-    Ref,
-    Slot,
-    Step,
-    needed_steps,
-    rewired,
-    substitute,
-)
+from accuracy.oracle.program import Program, Ref, Step, needed_steps, rewired, substitute
 from accuracy.oracle.recording.casts import with_casts
 from accuracy.oracle.recording.checking import is_near, same_values
 from accuracy.oracle.recording.script import BY_POINTER, Operand, Script
@@ -102,16 +93,7 @@ def program_of(
     undefined = {ref: why[ref] for ref in own if ref in why}
     known = [ref for ref in own if ref not in undefined]
     inputs = [ref for ref in known if ref.shape] or known
-    blanks = [torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape) for x in outputs]
-    result = blanks[0] if len(blanks) == 1 else tuple(blanks)
-
-    def function(*tensors: Tensor) -> Any:
-        return program.restructure(program.replay(tensors))
-
-    call = internals.tree_flatten(((Slot(False),) * len(inputs), {}))
-    structure = internals.tree_flatten(result)
-    program = Program(steps, inputs, outputs, own, undefined, result, structure, function, call)
-    return program
+    return Program(steps, inputs, outputs, own, undefined)
 
 
 class _Graph:

@@ -12,7 +12,6 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import combined
 from accuracy.analysis.explain.keeping import is_narrow, with_float32
 from accuracy.analysis.explain.result import Advice
@@ -20,6 +19,7 @@ from accuracy.analysis.explain.subject import Subject
 from accuracy.backends.running import run_backend
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Program, Ref, Step, rewired, substitute, tensors_of
+from accuracy.oracle.recording.result import Recording
 from accuracy.processwide import gradual_underflow
 
 #: Unless told otherwise the advice aims to halve the error, and is not given for less than a tenth.
@@ -148,6 +148,7 @@ class _Search:
 
     def _run_model(self, model: nn.Module, layers: Layers) -> list[Tensor] | None:
         program = self.program
+        assert isinstance(program, Recording)  # of the model
         try:
             kept = with_float32(model, layers, self._unrounded, share=True)
         except (AccuracyError, RuntimeError, TypeError):  # it cannot be copied
@@ -270,4 +271,4 @@ def in_float32(program: Program, layers: Collection[str]) -> Program:
             step = replace(step, args=args, kwargs=kwargs, outputs=outputs)
         steps.append(step)
     returned = [read(ref, ref.dtype) for ref in program.outputs]
-    return parts.with_steps(program, steps, returned, {})
+    return program.part(returned, steps=steps)

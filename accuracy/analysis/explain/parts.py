@@ -3,48 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from accuracy import internals
-from accuracy.causes.tracing import run_wide
 from accuracy.oracle.program import (
     Program,
     Ref,
     Step,
     needed_steps,
     rewired,
-    tensors_of,
 )
 
 Values = dict[Ref, Tensor]
-
-
-def with_steps(
-    program: Program, steps: Sequence[Step], outputs: Sequence[Ref], leaves: Mapping[Ref, Tensor]
-) -> Program:
-    """The program with other steps and outputs, and further leaves."""
-    steps = needed_steps(steps, outputs)
-    used = {*program.inputs, *outputs, *(ref for step in steps for ref in step.operands)}
-    blanks = tuple(torch.zeros((), dtype=ref.dtype).expand(ref.shape) for ref in outputs)
-
-    def in_float64(*args: Any, **kwargs: Any) -> list[Tensor]:
-        return part.replay(tensors_of((args, kwargs)), run_wide)
-
-    part = replace(
-        program,
-        steps=steps,
-        outputs=list(outputs),
-        leaves={ref: x for ref, x in {**program.leaves, **leaves}.items() if ref in used},
-        undefined={ref: why for ref, why in program.undefined.items() if ref in used},
-        result=blanks,
-        structure=internals.tree_flatten(blanks),
-        function=in_float64,  # a part is called only by oracle="float64"
-    )
-    return part
 
 
 def cut(program: Program, targets: Sequence[Ref], given: Mapping[Ref, Tensor] = {}) -> Program:
@@ -54,7 +24,8 @@ def cut(program: Program, targets: Sequence[Ref], given: Mapping[Ref, Tensor] = 
     """
     fresh = {ref: Ref.like(value) for ref, value in given.items()}
     steps = [rewired(step, fresh) for step in program.steps]
-    return with_steps(program, steps, targets, {fresh[ref]: given[ref] for ref in given})
+    leaves = program.leaves | {fresh[ref]: given[ref] for ref in given}
+    return program.part(targets, steps=steps, leaves=leaves)
 
 
 def is_exact(step: Step) -> bool:
@@ -95,5 +66,5 @@ def steps_behind(program: Program, step: Step, seen: Collection[Ref]) -> list[St
 def eager_values(program: Program) -> Values:
     """Every tensor of the program, as eager computes it."""
     refs = [ref for step in program.steps for ref in step.outputs]
-    values = with_steps(program, program.steps, refs, {}).replay()
+    values = program.part(refs).replay()
     return program.leaves | dict(zip(refs, values, strict=True))

@@ -19,8 +19,8 @@ from accuracy.analysis.explain.gaps import Gap, dot, norm
 from accuracy.analysis.explain.ledger import Ledger
 from accuracy.analysis.explain.parts import Values
 from accuracy.analysis.explain.subject import Subject
-from accuracy.causes.tracing import run_wide
 from accuracy.oracle.program import Ref, Step, substitute
+from accuracy.oracle.truth.rerun import run_wide
 
 _LARGEST_REMAINDER = 0.25
 

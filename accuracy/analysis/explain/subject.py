@@ -76,7 +76,7 @@ class Subject:
         if not targets:
             return {}
         measured = [given.get(ref, self.eager[ref]) for ref in targets]
-        part = replace(parts.cut(self.program, targets, given), result=tuple(measured))
+        part = replace(parts.cut(self.program, targets, given), eager=measured)
         with limits(effort=current_limits().effort * _FIRST_EFFORT):
             found = settle(part, self.oracle, measured=[measured])
         lasting = set(part.undefined.values())
@@ -92,9 +92,8 @@ class Subject:
         """Another program's outputs on the backend, if it takes that program."""
         if not self.can_run_others:
             return None
-        inputs = [program.leaves[ref] for ref in program.inputs]
         backend = Backend("eager", "eager") if self.is_eager else self.backend
-        run = run_backend(backend, as_module(program, backend.device), inputs)
+        run = run_backend(backend, as_module(program, backend.device), program.given)
         outputs = tensors_of(run.output)
         fits = [x.shape for x in outputs] == [ref.shape for ref in program.outputs]
         return outputs if fits else None

@@ -11,8 +11,9 @@ from accuracy.analysis.modules.boundaries import Boundary, paired
 from accuracy.analysis.modules.paths import Paths
 from accuracy.causes.probes import Arguments
 from accuracy.errors import AccuracyError
-from accuracy.oracle.program import Program, returned_part, tensors_of
+from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.recorder import same_values
+from accuracy.oracle.recording.result import Recording, returned_part
 from accuracy.taps.files import Capture, read_capture
 from accuracy.taps.hooks import named_arguments, visible_modules
 from accuracy.taps.transcript import Sighting, Transcript, weights_of
@@ -85,7 +86,7 @@ def upstream_in(
 
 
 def output_of(
-    capture: Capture, theirs: Transcript[Tensor], program: Program, boundaries: Sequence[Boundary]
+    capture: Capture, theirs: Transcript[Tensor], program: Recording, boundaries: Sequence[Boundary]
 ) -> list[Tensor]:
     """The tensors that stand for those that `fn` returns, flat."""
     last = {x.ref: x for x in boundaries if not x.ours.is_inward}

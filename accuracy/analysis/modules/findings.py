@@ -52,11 +52,11 @@ def trial_of(program: Program, run: Run, oracle: Oracle, *, with_eager: bool) ->
     runs = {LABEL: run}
     if with_eager:
         try:
-            program = replace(program, result=program.replay()[0])
-            runs = {"eager": replace(run, output=program.result), **runs}
+            program = replace(program, eager=program.replay())
+            runs = {"eager": replace(run, output=program.eager[0]), **runs}
         except (RuntimeError, IndexError) as error:  # the backend's integers may be out of range
             raise_if_out_of_memory(error, "a module of fn")
-    return Trial(program, runs, oracle, program.arguments(), {}, {})
+    return Trial(program, runs, oracle, (program.given, {}))
 
 
 def finding_of(program: Program, run: Run, oracle: Oracle, *, is_gradient: bool) -> Finding:

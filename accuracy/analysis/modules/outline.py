@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from accuracy import internals
-from accuracy.oracle.program import Program, Ref, Step
+from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.recording.operators import Operators
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.recording.trace import Trace
 from accuracy.taps.hooks import tapped
 from accuracy.taps.transcript import Sighting, Transcript
@@ -29,7 +30,7 @@ class Mark:
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    program: Program
+    program: Recording
     transcript: Transcript[Mark]
     #: For each computed ref, the number of steps before its own.
     times: dict[Ref, int]
@@ -50,7 +51,7 @@ class Outline:
 
 def outline_of(
     model: nn.Module,
-    recording: Callable[[], Program],
+    recording: Callable[[], Recording],
     *,
     gradients: bool,
     steer: Steer | None = None,

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.causes.tracing import run_wide
 from accuracy.oracle.program import Program, Step, flatten_results
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.axes import arguments_of
+from accuracy.oracle.truth.rerun import run_wide
 
 #: Half of the lowest float16, which no score comes near unless it is masked.
 _MASKED = -(2.0**15)

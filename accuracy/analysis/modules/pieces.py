@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from accuracy import internals
 from accuracy.analysis.modules.boundaries import Boundary
 from accuracy.analysis.modules.outline import Outline
-from accuracy.causes.tracing import run_wide
-from accuracy.oracle.program import Program, Ref, Slot, Step, cast_step, rewired
+from accuracy.oracle.program import Program, Ref, Step, cast_step, rewired
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,27 +99,11 @@ class Cutter:
         inputs = [*leaves, *(ref for ref in dict.fromkeys(whole.inputs) if ref in used)]
         leaves |= {ref: whole.leaves[ref] for ref in used if ref in whole.leaves}
         held = set(map(id, leaves.values()))
-        blank = torch.zeros((), dtype=output.dtype, device=output.device).expand(output.shape)
-
-        def in_float64(*tensors: Tensor) -> Tensor:
-            return program.replay(tensors, run_wide)[0]
-
-        program = replace(
-            whole,
-            steps=steps,
-            inputs=inputs,
-            outputs=[output],
-            leaves=leaves,
-            undefined={ref: whole.undefined[ref] for ref in leaves if ref in whole.undefined},
-            result=blank,
-            structure=internals.tree_flatten(blank),
-            function=in_float64,  # a piece is called only by oracle="float64"
-            call=internals.tree_flatten(((Slot(False),) * len(inputs), {})),
-            mutated=(),
-            borrowed=[pair for pair in whole.borrowed if id(pair[0]) in held],
-            looks=None,
+        borrowed = [pair for pair in whole.borrowed if id(pair[0]) in held]
+        undefined = {ref: whole.undefined[ref] for ref in leaves if ref in whole.undefined}
+        return Program(
+            steps, inputs, [output], leaves, undefined, borrowed=borrowed, restated=whole.restated
         )
-        return program
 
     def _is_cast_next(self, target: Boundary) -> bool:
         """Whether the backend only makes early the cast with which `fn` goes on."""

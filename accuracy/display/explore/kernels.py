@@ -51,7 +51,7 @@ class KernelExplorer(Panel):
         label = label or max(reversed(verdicts), key=lambda name: _severity(verdicts[name]))
         self._scripts = {label: script}
         parts = [_severity(part.verdict) for part in trial.comparison[label].parts] or [0]
-        outputs = enumerate(output_paths(trial.program.result))
+        outputs = enumerate(output_paths(trial.result))
         paths = [(path or "the result", k) for k, path in outputs]
         choose = partial(labelled, widgets.Dropdown)
         self.backend = choose("Backend", 210, options=[*verdicts], value=label)

@@ -15,6 +15,7 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.program import Program, Ref, Step, collect, last_uses, needed_steps, substitute
 from accuracy.oracle.recording.recorder import record_definition
+from accuracy.oracle.recording.result import restructure
 from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.algebra import Math
@@ -239,9 +240,10 @@ def run_definition(
         ambiguous = "tied" in outcome.caveats and isinstance(outcome.value, Value)
         caveats.update(outcome.caveats, ["ambiguous"] if ambiguous else [])
     math.reason = next((x.reason for x in outcomes if x.reason and not x.void), "")
-    return program.restructure(
+    return restructure(
+        program.result,
         [
             NoValue(f"in {step.name}, {x.reason}" if x.reason else "") if x.void else x.value
             for x in outcomes
-        ]
+        ],
     )

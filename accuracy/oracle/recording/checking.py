@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +15,12 @@ from accuracy.oracle.program import Program, Ref, Step, collect, substitute, ten
 from accuracy.oracle.recording import shortcuts
 from accuracy.oracle.recording.isolation import as_bytes, copy_inputs, isolated, uncompiled
 from accuracy.oracle.recording.memory import storage_key
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.recording.trace import ADVICE
 from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.processwide import callers_underflow
+
+_P = TypeVar("_P", bound=Program)
 
 _OUTSIDE = f"something outside torch's operators wrote to a tensor of fn's; {ADVICE}"
 _UNREPEATABLE = (
@@ -45,9 +48,9 @@ def as_run(steps: Sequence[Step], parts: Mapping[Ref, Ref]) -> list[Step]:
     return found
 
 
-def unreproduced(program: Program, arguments: Any, quick: bool) -> tuple[list[int], str]:
+def unreproduced(program: Recording, arguments: Any, quick: bool) -> tuple[list[int], str]:
     """The places of the outputs that cannot be trusted to come from the steps, and why."""
-    expected = tensors_of(program.result)
+    expected = program.eager
     try:
         with callers_underflow():
             replayed = program.replay(eager=shortcuts.call) if quick else program.replay()
@@ -68,9 +71,9 @@ def unreproduced(program: Program, arguments: Any, quick: bool) -> tuple[list[in
     return far, next(iter(program.undefined.values()), _UNREPEATABLE)
 
 
-def without_value(program: Program, places: Iterable[int], reason: str) -> Program:
+def without_value(program: _P, places: Iterable[int], reason: str) -> _P:
     """The program, with these outputs unknown."""
-    eager, outputs = tensors_of(program.result), list(program.outputs)
+    eager, outputs = program.eager, list(program.outputs)
     leaves, undefined = dict(program.leaves), dict(program.undefined)
     for place in places:
         ref = outputs[place] = Ref.like(eager[place])
@@ -114,7 +117,7 @@ def _checksum(memory: Tensor) -> Tensor:
     return torch.cat([torch.stack(mixed).sum(0), memory[whole:].long()])
 
 
-def _writes_unseen(program: Program, originals: Any) -> bool:
+def _writes_unseen(program: Recording, originals: Any) -> bool:
     args, kwargs = arguments = copy_inputs(originals)
     audit = _Audit()
     audit.note(tensors_of(arguments), check=False)

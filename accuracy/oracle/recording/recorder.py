@@ -14,18 +14,7 @@ from torch import Tensor
 from accuracy import internals
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats.packing import with_values
-from accuracy.oracle.program import (
-    Looks,
-    Program,
-    Ref,
-    Slot,
-    Step,
-    Written,
-    collect,
-    needed_steps,
-    substitute,
-    tensors_of,
-)
+from accuracy.oracle.program import Looks, Ref, Step, collect, needed_steps, substitute, tensors_of
 from accuracy.oracle.recording.calls import Calls
 from accuracy.oracle.recording.casts import check_casts, with_casts
 from accuracy.oracle.recording.checking import as_run, same_values, unreproduced, without_value
@@ -36,6 +25,7 @@ from accuracy.oracle.recording.memory import storage_key
 from accuracy.oracle.recording.numbers import betas_followed
 from accuracy.oracle.recording.operators import Operators
 from accuracy.oracle.recording.provenance import Provenance
+from accuracy.oracle.recording.result import Placeholder, Recording, Written
 from accuracy.oracle.recording.state import captured_tensors
 from accuracy.oracle.recording.trace import ADVICE, Trace
 from accuracy.oracle.recording.writes import Before
@@ -62,10 +52,10 @@ def record(
     quick: bool = False,
     writes: bool = True,
     checked: bool = True,
-) -> Program:
+) -> Recording:
     """Run `fn` in eager mode, on copies of its inputs, and return what it did.
 
-    If `quick`, the steps are the same but `Program.result` need not have eager's very bits.
+    If `quick`, the steps are the same but `Recording.result` need not have eager's very bits.
     Without `writes`, what it writes to its inputs is an output only if it returns no tensor.
     Unless `checked`, no replay tests that the steps give the result.
     """
@@ -98,7 +88,7 @@ def keywords_of(kwargs: Any) -> dict[str, Any]:
 
 def record_definition(
     definition: Callable[..., Any], args: Any, kwargs: Any, casts: str = "auto", *, trusted: bool
-) -> Program:
+) -> Recording:
     """Record a function that states an operator's meaning, on tensors of its own."""
     # Each operand needs a storage to itself, or two equal examples would pass for one operand.
     args, kwargs = internals.tree_map_only(
@@ -133,7 +123,7 @@ class _Session:
     quick: bool
     definitions: Definitions = field(default_factory=Definitions)
 
-    def run(self, answers: Mapping[int, Tensor] | None = None) -> tuple[Program, Trace]:
+    def run(self, answers: Mapping[int, Tensor] | None = None) -> tuple[Recording, Trace]:
         """Python is told the `answers` in place of the values that it looks at."""
         try:
             with torch.inference_mode(False), isolated(self.fn, inputs=self.arguments) as cleanup:
@@ -151,10 +141,10 @@ class _Session:
             raise_if_out_of_memory(error, "recording fn")
             raise
 
-    def again(self, answers: Mapping[int, Tensor]) -> Program:
+    def again(self, answers: Mapping[int, Tensor]) -> Recording:
         return replace(self, quick=False).run(answers)[0]
 
-    def checked(self, program: Program, trace: Trace) -> Program:
+    def checked(self, program: Recording, trace: Trace) -> Recording:
         """With leaves of its own, and without the values that a replay does not reproduce."""
         with torch.inference_mode(False):
             program = _with_own_leaves(program, tensors_of(self.arguments), trace.intact)
@@ -168,7 +158,7 @@ class _Session:
         return without_value(program, wrong, reason) if wrong else program
 
 
-def _needs_definitions(trace: Trace, program: Program) -> bool:
+def _needs_definitions(trace: Trace, program: Recording) -> bool:
     if trace.definitions.lost_numbers and program.undefined:
         return True
     operators = trace.definitions.operators
@@ -194,7 +184,7 @@ def _branches(step: Step) -> bool:
         return True
 
 
-def _restated(session: _Session, eager: Program) -> Program:
+def _restated(session: _Session, eager: Recording) -> Recording:
     """The steps of `fn` with definitions for its registered operators, beside eager's result."""
     everything = range(len(eager.outputs))
     eager = replace(eager, looks=None)
@@ -212,11 +202,7 @@ def _restated(session: _Session, eager: Program) -> Program:
     if (op := session.definitions.missed) and trace.differentiates:
         reason = f"{op} is called where autograd cannot follow its definition, as in TorchScript"
         return without_value(eager, everything, reason)
-    program = session.checked(program, trace)
-    mutated = [*eager.mutated, *program.mutated]
-    return replace(
-        program, result=eager.result, structure=eager.structure, mutated=mutated, restated=True
-    )
+    return session.checked(program, trace).restating(eager)
 
 
 def _new_trace(cleanup: ExitStack, args: Any, kwargs: Any, *, derived: bool = False) -> Trace:
@@ -232,11 +218,11 @@ def _trace(
     kwargs: Any,
     casts: str,
     session: _Session | None = None,
-) -> Program:
+) -> Recording:
     """`session` is None for a definition, which is no call of the user's."""
     tensors = tensors_of((args, kwargs))
     given, layout = internals.tree_flatten((args, kwargs))
-    call = [Slot(x.requires_grad) if isinstance(x, Tensor) else x for x in given], layout
+    call = [Placeholder(x.requires_grad) if isinstance(x, Tensor) else x for x in given], layout
     inputs = [trace.read(tensor) for tensor in tensors]
     own = {storage_key(tensor) for tensor in tensors if internals.has_plain_memory(tensor)}
     for tensor, ref in zip(tensors, inputs, strict=True):
@@ -277,17 +263,17 @@ def _trace(
     _doubt_strangers(trace, inputs, outputs)
     result = internals.tree_unflatten(leaves, spec)
     trace.steps[:] = with_casts(trace.steps, casts)
-    whole = Program(
+    whole = Recording(
         trace.steps,
         inputs,
         outputs,
         trace.leaves,
         trace.undefined,
-        result,
-        (leaves, spec),
-        fn,
-        call,
-        mutated,
+        tensors_of(result),
+        function=fn,
+        call=call,
+        result=result,
+        mutated=mutated,
     )
     program = whole.pruned()
     if seen := doubtful(trace.looks, trace.steps, trace.undefined):
@@ -350,7 +336,9 @@ def _parted(trace: Trace, original: Tensor, copy: Tensor) -> bool:
     return written or accumulated or id(copy) in trace.differentiated
 
 
-def _with_own_leaves(program: Program, originals: Sequence[Tensor], intact: set[Ref]) -> Program:
+def _with_own_leaves(
+    program: Recording, originals: Sequence[Tensor], intact: set[Ref]
+) -> Recording:
     leaves, room = dict(program.leaves), _COPIED_BYTES
     for ref, original in zip(program.inputs, originals, strict=True):
         if not (ref in intact or ref in program.undefined or same_values(leaves[ref], original)):

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from accuracy import internals
-from accuracy.oracle.program import Written
 from accuracy.oracle.recording.arguments import held_tensors, walk
 from accuracy.oracle.recording.memory import Memory, storage_key
+from accuracy.oracle.recording.result import Written
 
 
 def with_writes(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
+from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.axes import Box, Piece, elementwise, index_of, shape_of, uncut, whole
 
@@ -134,19 +134,18 @@ def cut(program: Program, targets: Sequence[Ref], box: Box, kept: Container[Ref]
         builder.add(step, piece)
     outputs = [builder.part(ref, box) for ref in targets]
     earlier = needed_steps(program.steps, found.sources)
-    used = {*outputs, *(ref for step in (*earlier, *builder.steps) for ref in step.operands)}
-    inputs = [x for ref in program.inputs for x in (ref, *builder.parts[ref].values())]
-    eager = dict(zip(program.outputs, tensors_of(program.result), strict=False))
-    return replace(
-        program,
+    eager = dict(zip(program.outputs, program.eager, strict=False))
+    part = program.part(
+        outputs,
         steps=earlier + builder.steps,
-        inputs=[ref for ref in dict.fromkeys(inputs) if ref in used],
-        outputs=outputs,
-        leaves={ref: x for ref, x in (program.leaves | builder.leaves).items() if ref in used},
-        undefined={ref: why for ref, why in builder.undefined.items() if ref in used},
+        inputs=[],
+        leaves=program.leaves | builder.leaves,
+        undefined=builder.undefined,
+        eager=[eager[ref][index_of(box)] for ref in targets if ref in eager],
         looks=None,
-        result=[eager[ref][index_of(box)] for ref in targets if ref in eager],
     )
+    inputs = (x for ref in program.inputs for x in (ref, *builder.parts[ref].values()))
+    return replace(part, inputs=[ref for ref in dict.fromkeys(inputs) if ref in part.leaves])
 
 
 class _Builder:

@@ -12,6 +12,7 @@ from accuracy.oracle.program import Program
 from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.recording.casts import check_casts
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.recording.result import Recording, restructure
 from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.tiles.tiling import Tiling
 from accuracy.oracle.truth.branches import with_true_branches
@@ -47,7 +48,7 @@ def precise(
     """
     check_options(oracle, casts)
     program = record(fn, inputs, kwargs, casts, quick=True, writes=False)
-    return program.restructure(settle(program, oracle))
+    return restructure(program.result, settle(program, oracle))
 
 
 def check_options(oracle: Oracle, casts: str = "auto") -> None:
@@ -77,6 +78,7 @@ def settle(
     if oracle == "float64":
         return by_rerun(program, inputs)
     if callable(oracle):
+        assert isinstance(program, Recording)  # a formula takes fn's arguments
         with plain_settings():
             return by_formula(program, oracle, inputs)
     if inputs is None:

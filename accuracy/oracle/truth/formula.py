@@ -18,7 +18,8 @@ from accuracy.oracle.enclosures import numbers
 from accuracy.oracle.enclosures.interval import Interval
 from accuracy.oracle.enclosures.scalars import MPMATH_FAILURES, from_mpf
 from accuracy.oracle.limits import FIRST_PRECISION, current_limits
-from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.truth.draft import Draft
 from accuracy.oracle.truth.result import Judge, Precise
 
@@ -30,7 +31,7 @@ _BITS_PER_BINADE = 4
 
 
 def by_formula(
-    program: Program, formula: Callable[..., Any], inputs: Sequence[Tensor] | None
+    program: Recording, formula: Callable[..., Any], inputs: Sequence[Tensor] | None
 ) -> list[Precise]:
     tensors = tensors_of(program.arguments(inputs))
     try:
@@ -70,7 +71,7 @@ def by_formula(
 
 @dataclass(frozen=True, eq=False)
 class _Formula:
-    program: Program
+    program: Recording
     formula: Callable[..., Any]
     columns: list[list[Any]]
     index: int

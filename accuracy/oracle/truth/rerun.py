@@ -14,6 +14,7 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.floats.packing import with_values
 from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.recording.trace import RANDOM
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.oracle.room import raise_if_out_of_memory
@@ -35,11 +36,20 @@ def _widened(x: Any) -> Any:
     return at_home(x.detach()).to(wide).requires_grad_(x.requires_grad)
 
 
+def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One step in float64. One that works on a format's bits still sees that format."""
+    if step.name in ("aten.view", "aten.nextafter"):
+        dtypes = iter(ref.dtype for ref in step.operands)
+        args, kwargs = substitute((args, kwargs), Tensor, lambda x: at_home(x).to(next(dtypes)))
+    else:
+        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype | torch.device, _widened)
+    return step.op(*args, **kwargs)
+
+
 def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
     def run(step: Step, args: Any, kwargs: Any) -> Any:
-        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype | torch.device, _widened)
         try:
-            return step.op(*args, **kwargs)
+            return run_wide(step, args, kwargs)
         except (RuntimeError, TypeError, ValueError) as error:
             raise_if_out_of_memory(error, "fn in float64")
             raise AccuracyError(
@@ -50,7 +60,7 @@ def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
 
 
 def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
-    if program.restated:
+    if not isinstance(program, Recording) or program.restated:
         return _replay(program, inputs)
     fn = program.function
     arguments = copy_inputs(program.arguments(inputs, with_gradients=True))

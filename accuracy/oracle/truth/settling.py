@@ -14,7 +14,7 @@ from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
 from accuracy.oracle.evaluation.fractions import Fractions
 from accuracy.oracle.evaluation.intervals import Intervals
 from accuracy.oracle.limits import Limits, current_limits
-from accuracy.oracle.program import Program, Ref, tensors_of
+from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.rules import find_rule, is_decision
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.values import Discrete
@@ -58,9 +58,7 @@ def by_rules(
     # A sweep, which brings its own inputs, has tried runs already and needs each element's bound.
     in_bulk = inputs is None and program.is_elementwise and not only_exact
     if program.is_elementwise:
-        inputs = torch.broadcast_tensors(
-            *(inputs or [program.leaves[ref] for ref in program.inputs])
-        )
+        inputs = torch.broadcast_tensors(*(inputs or program.given))
         shapes, homes = [inputs[0].shape] * len(shapes), [inputs[0].device] * len(shapes)
         flat_inputs = [x.detach().reshape(-1) for x in inputs]
         solver = replace(solver, inputs=flat_inputs, device=with_float64(homes[0]), run=None)
@@ -249,9 +247,10 @@ def _slacks(drafts: list[Draft]) -> dict[Part, float]:
 
 
 def _estimate(solver: Solver, drafts: list[Draft], limits: Limits, *, deep: bool = False) -> None:
-    """The last pass. An estimate is kept if its radius is small beside eager's mean error."""
-    eager, measuring = tensors_of(solver.program.result), bool(drafts[0].parts[0].measured)
-    estimates = Estimates(solver.device, ties=measuring)
+    """The last pass. An estimate is kept if its radius is small beside eager's mean error, or
+    beside the mean value where eager has not run."""
+    eager = solver.program.eager or [ref.blank() for ref in solver.program.outputs]
+    estimates = Estimates(solver.device, ties=bool(drafts[0].parts[0].measured))
     if decided := _early_decisions(solver) if deep else {}:
         outcomes = evaluate(solver.program, Math(estimates), given=decided)
     else:
@@ -297,8 +296,8 @@ def _early_decisions(solver: Solver) -> dict[Ref, Outcome]:
     ]
     if not refs or solver.run or solver.inputs is not None:
         return {}
-    early = replace(program, outputs=refs).pruned()
-    early = replace(early, result=early.replay())
+    early = program.part(refs)
+    early = replace(early, eager=early.replay())
     found = zip(refs, by_rules(replace(solver, program=early), (), escalate=False), strict=True)
     return {
         ref: Outcome(Discrete(x.value.to(device), None if x.known.all() else ~x.known.to(device)))

@@ -186,7 +186,8 @@ def _script(search: Search, found: Found, measurement: Measurement) -> str:
         manner, state = backend.given.args[1], state_for(recipe, search.space)
         names = stand("own_names") if state or manner.gradients else {}
         backend = replace(backend, given=Rebuilt(source, manner, found.arguments, state, names))
-    fn = attempt.trial.program.function if attempt.trial else search.bench.fn
+    recording = attempt.trial.recording if attempt.trial else None
+    fn = recording.function if recording else search.bench.fn
     try:
         return write_script(
             fn, *found.arguments, backend, attempt.trial, measurement, attempt.place, calling

@@ -146,7 +146,7 @@ class Bench:
         access = {self.label: Access(ready.run, backend.given)}
         runs = {"eager": eager, self.label: run}
         trial = Trial(program, runs, self.oracle, arguments, access, limits)
-        is_ordinary = all(map(_is_ordinary, tensors_of(program.result)))
+        is_ordinary = all(map(_is_ordinary, program.eager))
         if self._given_is_ordinary is None:
             self._given_is_ordinary = is_ordinary
         is_extreme = self._given_is_ordinary and not (is_ordinary or is_given)

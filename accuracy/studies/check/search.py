@@ -143,7 +143,7 @@ class Search:
             self.failure = found
             raise Stop
         if attempt.trial and not is_apart:
-            paths = output_paths(attempt.trial.program.result)
+            paths = output_paths(attempt.trial.result)
             self._judged |= {paths[k]: True for k in attempt.passed if paths[k] in self._judged}
             if attempt.excess > _NEAR and recipe.kind != GIVEN and not recipe.conduct:
                 self._near.append((attempt.excess, recipe))
@@ -195,7 +195,7 @@ class Search:
             raise Stop
         if attempt.status == "unjudged" and attempt.place is not None:
             self.objections.append(f"it is undecided on the given input: {attempt.reason}")
-        paths = output_paths(attempt.trial.program.result)
+        paths = output_paths(attempt.trial.result)
         sizes = (ref.shape.numel() for ref in attempt.trial.program.outputs)
         self._judged = {
             path: place in attempt.passed

@@ -16,8 +16,9 @@ from accuracy import internals
 from accuracy.causes.probes import Arguments
 from accuracy.errors import AccuracyError
 from accuracy.inputs import layouts
-from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.result import Recording
 from accuracy.studies.check.roles import Role, role_of
 
 #: A dimension of an input: the place of its slot, and its own.
@@ -59,7 +60,7 @@ class Space:
         self,
         fn: Callable[..., Any],
         arguments: Arguments,
-        program: Program,
+        program: Recording,
         state: Mapping[str, Tensor],
         hold: Callable[[Mapping[str, Tensor]], Any],
         pin: Mapping[Any, Any],
@@ -72,7 +73,7 @@ class Space:
         ]
         self.inputs = [slot for slot in self.slots if slot.key is not None]
         self._pinned = self._pins(pin)
-        self._is_finite = all(map(is_finite, tensors_of(program.result)))
+        self._is_finite = all(map(is_finite, program.eager))
         limited = self._by_key(bounds, "bounds")
         #: The names of the slots that the user has bounded, which get no extreme values either.
         self.limited = {slot.name for slot in limited}

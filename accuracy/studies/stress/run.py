@@ -21,10 +21,11 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.floats.calibrated import Quantization
 from accuracy.inputs.layouts import can_lay_out, embedded
-from accuracy.oracle.program import Program, Ref, substitute, tensors_of
+from accuracy.oracle.program import Ref, substitute, tensors_of
 from accuracy.oracle.recording.arrays import takes_arrays
 from accuracy.oracle.recording.isolation import isolated
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.truth.api import check_options
 from accuracy.progress import progress
 from accuracy.studies.outputs import by_output, signal_of
@@ -112,7 +113,7 @@ class _Bench:
         fn: Callable[..., Any],
         backends: dict[str, Backend],
         given: Arguments,
-        program: Program,
+        program: Recording,
         oracle: Any,
         casts: str,
     ) -> None:
@@ -151,7 +152,9 @@ class _Bench:
             self.as_given[backend].run(*self.given)
         return self.as_given[backend]
 
-    def _ready(self, backend: Backend, case: Case, arguments: Arguments, program: Program) -> Ready:
+    def _ready(
+        self, backend: Backend, case: Case, arguments: Arguments, program: Recording
+    ) -> Ready:
         if not backend.can_rerun and case.group != "given":
             reason = "a finished output cannot be run on other inputs"
             return Ready(backend, self.fn, None, Run("skipped", reason=reason))
@@ -169,7 +172,7 @@ class _Bench:
         same = arguments is self.given or (reusable and _layout(arguments) == _layout(self.given))
         return usual if same and case.group != "layouts" else self._prepare(backend, arguments)
 
-    def _measure(self, case: Case, arguments: Arguments, program: Program) -> Iterator[StressRow]:
+    def _measure(self, case: Case, arguments: Arguments, program: Recording) -> Iterator[StressRow]:
         readies = {
             label: replace(self._ready(b, case, arguments, program), program=program)
             for label, b in self.backends.items()
@@ -236,7 +239,7 @@ class _Bench:
         ready: Ready,
         first: Run,
         found: Measurement,
-        program: Program,
+        program: Recording,
         judge: Callable[[Run], Measurement],
     ) -> tuple[Measurement, Cause | None]:
         """The worse of two runs whose bits differ, if there are two."""
@@ -295,7 +298,7 @@ def _layout(arguments: Arguments) -> list[object]:
     return [(t.shape, t.stride()) for t in tensors_of(arguments) if t.layout == torch.strided]
 
 
-def _trace(program: Program) -> list[object]:
+def _trace(program: Recording) -> list[object]:
     """What the function did, apart from the values that it did it to."""
     places = {ref: place for place, ref in enumerate(program.inputs)}
 

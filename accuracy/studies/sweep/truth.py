@@ -18,8 +18,9 @@ from accuracy.errors import AccuracyError
 from accuracy.floats import format_of, ulp
 from accuracy.metrics.doubts import doubts
 from accuracy.oracle.limits import current_limits, limits
-from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.recorder import record, same_values
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.truth.api import Oracle, settle
 from accuracy.oracle.truth.elementwise import RunBalls, bound_runs, sharpen
 from accuracy.oracle.truth.result import Precise
@@ -42,7 +43,7 @@ class Truth:
     `pure`: it is reusable, and `fn` writes neither to its arguments nor to a captured tensor.
     """
 
-    program: Program
+    program: Recording
     fn: Callable[..., Any]
     kwargs: Mapping[str, Any] | None
     oracle: Oracle
@@ -155,7 +156,7 @@ class _Watch(TorchFunctionMode):
 
 
 def _watch(
-    fn: Callable[..., Any], probe: Sequence[Tensor], kwargs: Any, program: Program
+    fn: Callable[..., Any], probe: Sequence[Tensor], kwargs: Any, program: Recording
 ) -> tuple[bool, bool]:
     """Whether Python looks at a tensor's values, and whether `fn` writes to what it is given."""
     watch, writes = _Watch(), [bool(program.mutated)]
@@ -174,10 +175,10 @@ def _watch(
 
 
 def _acts_on_each(
-    fn: Callable[..., Any], probe: Sequence[Tensor], kwargs: Any, program: Program
+    fn: Callable[..., Any], probe: Sequence[Tensor], kwargs: Any, program: Recording
 ) -> bool:
     """Whether results stay the same when their neighbours' inputs change."""
-    before = tensors_of(program.result)[0]
+    before = program.eager[0]
     if before.shape != probe[0].shape:
         return False
     length = len(before)
