@@ -31,9 +31,14 @@ def _widened(x: Any) -> Any:
     if dtype == torch.float4_e2m1fn_x2 or not (dtype.is_floating_point or dtype.is_complex):
         return at_home(x) if isinstance(x, Tensor) else x
     wide = torch.complex128 if dtype.is_complex else torch.float64
-    if not isinstance(x, Tensor):
-        return wide
-    return at_home(x.detach()).to(wide).requires_grad_(x.requires_grad)
+    return at_home(x).to(wide) if isinstance(x, Tensor) else wide
+
+
+def _wide_argument(x: Tensor | torch.dtype) -> Any:
+    """A tensor stays a leaf, so that `fn` can read its `.grad`."""
+    if isinstance(x, Tensor) and x.requires_grad:
+        return _widened(x.detach()).requires_grad_()
+    return _widened(x)
 
 
 def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,7 +69,7 @@ def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
         return _replay(program, inputs)
     fn = program.function
     arguments = copy_inputs(program.arguments(inputs, with_gradients=True))
-    args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _widened, arguments)
+    args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _wide_argument, arguments)
     with isolated(fn, program.mutated, inputs=arguments):
         try:
             if isinstance(fn, torch.nn.Module):
