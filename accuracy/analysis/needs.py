@@ -12,7 +12,7 @@ from accuracy.budget.widths import Widths
 from accuracy.floats import format_of
 from accuracy.floats.numerics import FAST_TENSOR_CORES, NAMED, TENSOR_CORES, Numerics
 from accuracy.oracle.program import Program
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, has_trait
 
 _HALVES = ("float16", "bfloat16")
 _NARROW_SUMS = [Numerics(accumulator=half) for half in _HALVES]
@@ -53,7 +53,7 @@ def least_numerics(
 def _shortcuts(program: Program) -> Iterator[Numerics]:
     """Those that hardware offers and that bear on the program, alone and then in pairs."""
     widths = Widths(program, program)
-    products = [step for step in program.steps if (rule := find_rule(step.op)) and rule.product]
+    products = [step for step in program.steps if has_trait(step, Trait.PRODUCT)]
     found = [Numerics(subnormals="flush"), Numerics(functions="fast")]
     if products:
         yield Numerics(accumulator=TENSOR_CORES)

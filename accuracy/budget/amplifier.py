@@ -16,6 +16,8 @@ from accuracy.budget.steps import Operands
 from accuracy.floats import format_of
 from accuracy.oracle.enclosures.functions import DIVIDE, POW, SQRT
 from accuracy.oracle.program import Ref, Step
+from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.rules.axes import arguments_of
 from accuracy.oracle.rules.values import Value
 
 #: A step is unstable if it costs more than four bits.
@@ -24,7 +26,6 @@ UNSTABLE = 16.0
 _NOISE = 1 / UNSTABLE
 #: Under this share it is a zero, as far as float64 can show one.
 _NOTHING = 2.0**-30
-_NORMALISING = ("softmax", "attention", "layer_norm", "rms_norm", "group_norm", "batch_norm")
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,9 @@ class Search:
             relative = typical(after, self.mask) * format_of(ref.dtype).epsilon * UNIFORM
             cancels = setting.subtracts and relative >= HARMLESS
             # However large its operands, a sine or a normalised value is noise only if it is small.
-            is_scaled = _normalises(step) or any(f.curvature for f in setting.inexact)
+            is_scaled = has_trait(step, Trait.NORMALISES) or any(
+                f.curvature for f in setting.inexact
+            )
             self.size = 1.0 if is_scaled else _largest(operands) * math.sqrt(setting.longest_sum)
             self.found = Amplifier(step, factor, self.size * _NOISE * cancels)
 
@@ -102,12 +105,8 @@ def _bends(step: Step, setting: Setting) -> bool:
     """Whether it may make ordinary numbers of noise, as the exponential of a shifted score does."""
     curves = (not f.rational and f not in (SQRT, POW) for f in setting.inexact)
     divides = DIVIDE in setting.inexact and step.pointwise and step.operands[-1].whole_shape
-    by_number = any(isinstance(x, int | float) for x in step.args[1:2])
-    return _normalises(step) or any(curves) or bool(divides and not by_number)
-
-
-def _normalises(step: Step) -> bool:
-    return "backward" not in step.name and any(word in step.name for word in _NORMALISING)
+    by_number = divides and isinstance(arguments_of(step).get("other"), int | float)
+    return has_trait(step, Trait.NORMALISES) or any(curves) or bool(divides and not by_number)
 
 
 def _largest(operands: Operands) -> float:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from accuracy.budget.noisy import REACH
 from accuracy.oracle.program import Program, Ref, Step, collect, substitute
+from accuracy.oracle.rules import Trait, has_trait
 
 T = TypeVar("T")
 #: Each doubles the work. A scale, a zero point and the codes are three.
@@ -85,8 +86,8 @@ def _owners(program: Program, decision: Step, device: torch.device) -> Owners | 
 def _recodes(step: Step, read: Sequence[Ref]) -> bool:
     """Whether it reads each value's bits, or looks each code up in a table."""
     in_place = all(ref.shape == step.outputs[0].shape for ref in read)
-    looks_up = step.name == "aten.index" and step.operands[0] not in read
-    return in_place and (looks_up or step.op is torch.ops.aten.view.dtype)
+    looks_up = has_trait(step, Trait.LOOKS_UP) and step.operands[0] not in read
+    return in_place and (looks_up or has_trait(step, Trait.READS_BITS))
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,8 @@ from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.evaluation.evaluate import Outcome
 from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute
 from accuracy.oracle.room import raise_if_out_of_memory
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.rules.axes import arguments_of
 from accuracy.oracle.rules.values import Discrete
 from accuracy.oracle.settings import plain_settings
 from accuracy.oracle.tiles.tiling import Tile, Tiling
@@ -39,14 +40,10 @@ _OWN_AT_MOST = 4
 #: A step in float32 gets this many bits less, for the roundings inside it.
 _INNER_BITS = 2
 #: These jump, and so seldom that a few runs may miss it.
-_JUMPS = frozenset(
-    f"aten.{name}"
-    for name in "threshold_backward hardtanh_backward leaky_relu_backward sign sgn".split()
-)
+_JUMPS = Trait.DECIDES | Trait.STEPPED | Trait.JUMPS
 _INT8 = "int8_tensor"
 #: A magnitude from here on is a mask's, which no quantizer would take for the tensor's range.
 _MASK = 1e30
-_ON_RANGE = ("aten.isinf", "aten.isnan", "aten.any")
 
 
 def budget_of(
@@ -92,17 +89,17 @@ class Emulated(Budget):
         rounded: dict[Ref, bool] = {}
         read = {*program.outputs, *(ref for step in program.steps for ref in step.operands)}
         for step in program.steps:
-            rule, outputs = find_rule(step.op), read.intersection(step.outputs)
+            outputs = read.intersection(step.outputs)
             depth = max((depths.get(ref, 0) for ref in step.operands), default=0)
             floats = [ref for ref in outputs if not ref.is_discrete]
-            jumps = len(floats) < len(outputs) or step.name in _JUMPS or (rule and rule.decides)
-            if depth and (jumps or step.casts == "keep") and step.name not in _ON_RANGE:
+            jumps = len(floats) < len(outputs) or has_trait(step, _JUMPS)
+            if depth and (jumps or step.casts == "keep") and not has_trait(step, Trait.TESTS_RANGE):
                 return False
             if any(ref.dtype.is_complex or widths.of(ref).bits not in (16, 32) for ref in floats):
                 return False
             if any(x.device == self.runs_on for x in step.declarations) and depth:
                 return False
-            depths.update(dict.fromkeys(floats, depth + bool(rule and rule.product)))
+            depths.update(dict.fromkeys(floats, depth + has_trait(step, Trait.PRODUCT)))
             inherited = [rounded[ref] for ref in step.operands if ref in rounded]
             for ref in floats if inherited or not step.moves else ():
                 rounded[ref] = any(inherited) or widths.of(ref).bits == 16 or self._in_int8
@@ -180,9 +177,9 @@ def _in_float32(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             return x.detach().to(widened(x.dtype))
         return torch.float32 if x.is_floating_point else x
 
-    if step.name == "aten.view":  # of the bits
+    if has_trait(step, Trait.READS_BITS):
         raise TypeError(step.name)
-    if not (_only_moves(step) and step.name != "aten._to_copy"):
+    if not _only_moves(step) or has_trait(step, Trait.CAST):
         args, kwargs = substitute((args, kwargs), Tensor | torch.dtype, widened)
     return step.op(*args, **kwargs)
 
@@ -201,44 +198,37 @@ class _Rounder:
     ) -> None:
         self.widths, self.numerics, self.seed = widths, numerics, seed
         self.generators: dict[torch.device, torch.Generator] = {}
-        early = (x for x in program.steps if x.name not in _ON_RANGE)
+        early = (x for x in program.steps if not has_trait(x, Trait.TESTS_RANGE))
         decided = {ref for step in early for ref in step.operands if ref.is_discrete}
-        flags = {ref for x in program.steps if x.name in _ON_RANGE for ref in x.outputs}
+        flags = {ref for x in program.steps if has_trait(x, Trait.TESTS_RANGE) for ref in x.outputs}
         #: What positions and masks are computed from, which is the same in every run.
         self.fixed = set(needed_steps(program.steps, decided - flags, flags))
 
     def __call__(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if step.name == "aten.embedding" and self.numerics.operands == _INT8:
+        in_int8 = self.numerics.operands == _INT8
+        if in_int8 and has_trait(step, Trait.LOOKS_UP) and "weight" in arguments_of(step):
             return self._in_int8(_in_float32(step, args, kwargs), like=args[0])
         if step in self.fixed or _only_moves(step) or step.outputs[0].is_discrete:
             return _in_float32(step, args, kwargs)
-        rule, storage = find_rule(step.op), self.widths.storage(step)
-        refs, attends = (
-            iter(enumerate(step.operands)),
-            bool(rule and (rule.streams or rule.resumes)),
-        )
+        storage, refs = self.widths.storage(step), iter(enumerate(step.operands))
+        is_product = has_trait(step, Trait.PRODUCT)
+        attends = has_trait(step, Trait.ATTENTION | Trait.RESUMES)
 
         def operand(x: Tensor) -> Tensor:
             place, ref = next(refs)
             if ref.is_discrete:
                 return x
-            fmt = (rule and rule.product and self.widths.half(ref)) or self.widths.of(ref)
+            fmt = (is_product and self.widths.half(ref)) or self.widths.of(ref)
             if fmt.precision < format_of(ref.dtype).precision:
                 x = self._rounded(x.float(), fmt)
-            if (
-                rule
-                and rule.product
-                and self.numerics.operands == _INT8
-                and x.ndim > 1
-                and place < 3
-            ):
+            if is_product and in_int8 and x.ndim > 1 and place < 3:
                 x = self._in_int8(x)
             # A factor for each key stands for the rounding of the scores, and one for each
             # value for that of the weights.
             return self._scaled(x, storage, x.shape[:-1]) if attends and place in (1, 2) else x
 
         args, kwargs = substitute((args, kwargs), Tensor, operand)
-        if step.name in ("aten.mul", "aten.div", "aten.add", "aten.sub", "aten.rsub"):
+        if has_trait(step, Trait.ADDS | Trait.SCALES):
             args = substitute(args, float, lambda x: self._number(x, storage))
         results = _in_float32(step, args, kwargs)
         flat = list(results) if isinstance(results, list | tuple) else [results]

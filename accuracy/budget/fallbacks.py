@@ -17,12 +17,10 @@ from accuracy.budget.probes import response
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.program import Ref, Step, substitute
 from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.rules.values import Discrete, Value
 
 Operands = Mapping[Ref, Any]
-
-#: Here an index decides only what lands in its own place of the result.
-_LOOKUPS = {"aten.index", "aten.gather", "aten.index_select", "aten.embedding", "aten.take"}
 
 
 def without_doubts(operands: Operands, stand_in: Callable[[Tensor], Any] | None = None) -> Operands:
@@ -48,7 +46,7 @@ def despite_doubts(
     if not doubtful:
         return results
     reach = torch.ones((), dtype=torch.bool)
-    if step.name in _LOOKUPS and all(x.tensor.dtype != torch.bool for x in doubtful):
+    if has_trait(step, Trait.LOOKS_UP) and all(x.tensor.dtype != torch.bool for x in doubtful):
         others = (run(without_doubts(operands, pick))[0] for pick in (torch.amin, torch.amax))
         values = [math.approximate(x) for x in (results[0], *others) if isinstance(x, Value)]
         changed = sum((other != values[0] for other in values[1:]), ~reach)

@@ -31,7 +31,8 @@ from accuracy.floats.numerics import Numerics
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.evaluation.evaluate import run_step
 from accuracy.oracle.program import Program, Ref, Step, collect, substitute
-from accuracy.oracle.rules import find_rule, is_decision
+from accuracy.oracle.rules import Trait, find_rule, has_trait, is_decision
+from accuracy.oracle.rules.axes import arguments_of
 from accuracy.oracle.rules.values import Discrete, Real, Value
 
 Operands = Mapping[Ref, Any]
@@ -56,7 +57,7 @@ class Steps:
         #: The values that are terms of an addition, perhaps after a view or a change of sign.
         self.chained: set[Ref] = set()
         for step in reversed(program.steps):
-            if _adds(step) or (_relays(step) and step.outputs[0] in self.chained):
+            if has_trait(step, Trait.ADDS) or (_relays(step) and step.outputs[0] in self.chained):
                 self.chained.update(step.operands)
         self.numerics, self.device, self.watcher = numerics, device, watcher
         self.ways = ways
@@ -72,7 +73,7 @@ class Steps:
         except NoValue as error:
             results = self._fallback(step, operands, error)
         setting = self.math.arithmetic.setting
-        if step.name == "aten.convolution" and isinstance(results[0], Value):
+        if has_trait(step, Trait.CONVOLUTION) and isinstance(results[0], Value):
             signal, weight = (self.math.approximate(operands[ref]) for ref in step.operands[:2])
             epsilon = setting.working.epsilon
             results = [
@@ -80,7 +81,7 @@ class Steps:
                     results[0], lambda x: _transformed(x, step, signal, weight, epsilon)
                 )
             ]
-        if _adds(step) and isinstance(results[0], Real):
+        if has_trait(step, Trait.ADDS) and isinstance(results[0], Real):
             results = [Real(self.math, self._in_any_order(step, operands, results[0].data))]
         elif _relays(step) and step.outputs[0] in self.chained:
             results = [self._with_addends(step, operands[step.operands[0]], results[0])]
@@ -110,8 +111,9 @@ class Steps:
             "coded": self.widths.multiplies_codes(step),
             "exacting": self.widths.decides,
             "composite": not step.pointwise,
-            "stores_totals": step.name == "aten.convolution" and step.args[6],
-            "inverts": step.name in ("aten.div", "aten.true_divide"),
+            "stores_totals": has_trait(step, Trait.CONVOLUTION)
+            and arguments_of(step)["transposed"],
+            "inverts": has_trait(step, Trait.DIVIDES),
             "scalars": frozenset(abs(part) for x in scalars for part in (x.real, x.imag)),
             "terms": self.widths.of_terms(step),
             "full_size": max((ref.whole_shape.numel() for ref in step.operands), default=0),
@@ -131,7 +133,8 @@ class Steps:
         if not (continued or step.outputs[0] in self.chained):
             return total
         sizes = [finite(x.value).abs() if x.addends is None else x.addends for x in terms]
-        sizes += [total.value.new_tensor(x) for x in collect(step.args[:2], int | float)]
+        numbers = collect([arguments_of(step)[name] for name in ("self", "other")], int | float)
+        sizes += [total.value.new_tensor(x) for x in numbers]
         size = functools.reduce(torch.hypot, sizes).abs()
         if continued:
             excess = (size - total.value.abs()).clamp_(min=0)
@@ -161,11 +164,11 @@ class Steps:
             return x
         if ref in self.program.leaves:
             x = self._each_part(x, lambda part: self._as_declared(part, ref))
-        result, rule = step.outputs[0], find_rule(step.op)
-        narrower = rule and rule.product and self.widths.half(ref)
+        result, is_product = step.outputs[0], has_trait(step, Trait.PRODUCT)
+        narrower = is_product and self.widths.half(ref)
         if not result.is_discrete and self.widths.of(ref).bits > self.widths.of(result).bits:
             own = self.widths.of(result)  # but a product's scales are kept in float32
-            narrower = own if own.bits >= (32 if rule and rule.product else 16) else narrower
+            narrower = own if own.bits >= (32 if is_product else 16) else narrower
             if is_decision(step):  # nothing comes before it but the working precision
                 narrower = format_of(torch.float32)
         if narrower:
@@ -200,10 +203,9 @@ class Steps:
         # and earn no more than a stable formula's would.
         results = self._run(step, operands, rounds=False)
         inexact, truncated = self.math.arithmetic.setting.inexact, self.math.truncated
-        rule = find_rule(step.op)
         if (
             not inexact
-            or (rule and rule.rounds_once)
+            or has_trait(step, Trait.ROUNDS_ONCE)
             or not all(isinstance(x, Value) for x in results)
         ):
             return results
@@ -270,7 +272,8 @@ class Steps:
 
     def _with_shadows(self, step: Step, operands: Operands) -> Operands:
         rule = find_rule(step.op)
-        if not (step.pointwise or len(operands) == 1 or (rule and rule.product and rule.integers)):
+        of_integers = rule and rule.integers and Trait.PRODUCT in rule.traits
+        if not (step.pointwise or len(operands) == 1 or of_integers):
             return operands
         return {ref: self.shadows.get(ref, x) for ref, x in operands.items()}
 
@@ -322,14 +325,9 @@ def _exact(x: Noisy) -> Noisy:
     return Noisy.exact(x.value, x.grid)
 
 
-def _adds(step: Step) -> bool:
-    rule = find_rule(step.op)
-    return bool(rule and rule.adds)
-
-
 def _relays(step: Step) -> bool:
     single = len(step.operands) == len(step.outputs) == 1
-    return single and (step.moves or step.name in ("aten.neg", "aten._to_copy"))
+    return single and has_trait(step, Trait.COPIES | Trait.NEGATES)
 
 
 def _same(values: Tensor, integers: Tensor) -> bool:
@@ -341,8 +339,9 @@ def _transformed(x: Noisy, step: Step, signal: Tensor, weight: Tensor, epsilon: 
     spatial = tuple(range(2, x.value.ndim))
     if not spatial:
         return x
-    size, transposed, groups = root_mean_square(x.value, spatial), step.args[6], step.args[8]
-    if not transposed and groups == 1 and weight.numel():  # even what the result does not show
+    size, arguments = root_mean_square(x.value, spatial), arguments_of(step)
+    if not arguments["transposed"] and arguments["groups"] == 1 and weight.numel():
+        # Even what the result does not show.
         filters = root_mean_square(weight, (1, *spatial)) * weight[0].numel() ** 0.5
         size = size.maximum(root_mean_square(signal, (1, *spatial)) * filters.transpose(0, 1))
     return x.plus(Error.systematic((size * epsilon).copysign(x.value), 1 / 4))

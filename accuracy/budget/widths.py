@@ -14,7 +14,7 @@ import torch
 from accuracy.budget.setting import GRIDS
 from accuracy.floats import Format, format_of
 from accuracy.oracle.program import Program, Ref, Step
-from accuracy.oracle.rules import find_rule, is_decision
+from accuracy.oracle.rules import Trait, has_trait, is_decision
 
 _SINGLE, _DOUBLE = GRIDS[torch.float32], GRIDS[torch.float64]
 
@@ -59,9 +59,9 @@ class Widths:
             read = [self.origins[ref] for ref in step.operands if ref in self.origins]
             formats = [x.narrowest for x in read if x.narrowest]
             narrowest = min(formats, key=lambda fmt: (fmt.bits != 16, fmt.precision), default=None)
-            copies = step.moves or step.name == "aten._to_copy"
+            copies = has_trait(step, Trait.COPIES)
             wide, untouched = any(x.wide for x in read), copies and all(x.untouched for x in read)
-            scales = copies or step.name in ("aten.mul", "aten.div")
+            scales = copies or has_trait(step, Trait.SCALES)
             for ref in step.outputs:
                 if not ref.is_discrete:
                     coded = ref.dtype.itemsize == 1 or (scales and any(x.coded for x in read))
@@ -97,14 +97,15 @@ class Widths:
             return _DOUBLE
         if floats[0].dtype.itemsize == 1:  # float8 is for results alone
             return self._or_declared(_SINGLE)
-        rule, half = find_rule(step.op), self.half(floats[0])
+        half = self.half(floats[0])
         if half is None or step.pointwise or step.moves:
             return self.of(floats[0])
         read = (self.origins.get(ref) for ref in step.operands if not ref.is_discrete)
         untouched = all(x is None or x.untouched or not x.narrowest for x in read)
         return (
             half
-            if (rule and (rule.streams or rule.resumes)) or (untouched and self.returned == 16)
+            if has_trait(step, Trait.ATTENTION | Trait.RESUMES)
+            or (untouched and self.returned == 16)
             else self._or_declared(_SINGLE)
         )
 
@@ -125,8 +126,8 @@ def _pulls(program: Program) -> set[Ref]:
     """The upstream gradients of softmaxes, and what they are copies of."""
     found: set[Ref] = set()
     for step in reversed(program.steps):
-        copies = step.moves or step.name == "aten._to_copy"
-        if step.name == "aten._softmax_backward_data" or (copies and step.outputs[0] in found):
+        copies = has_trait(step, Trait.COPIES)
+        if has_trait(step, Trait.SOFTMAX_GRADIENT) or (copies and step.outputs[0] in found):
             found.update(step.operands[:1])
     return found
 
@@ -151,7 +152,11 @@ def _returned(program: Program) -> int:
 
 
 def _is_upcast(step: Step) -> bool:
-    if step.name != "aten._to_copy" or step.operands[0].is_discrete or step.outputs[0].is_discrete:
+    if (
+        not has_trait(step, Trait.CAST)
+        or step.operands[0].is_discrete
+        or step.outputs[0].is_discrete
+    ):
         return False
     return _bits(step.operands[0].dtype) < _bits(step.outputs[0].dtype) == 64
 

@@ -12,14 +12,11 @@ from torch import Tensor
 from accuracy.causes.case import Case
 from accuracy.causes.elements import Elements, noise_like, share
 from accuracy.causes.emulation import describe_step
-from accuracy.causes.narrow_accumulator import REDUCTIONS
-from accuracy.causes.tracing import ADDITIONS, ROUNDINGS, Trace, operator_of, run_wide
+from accuracy.causes.tracing import Trace, run_wide
 from accuracy.floats import Format, format_of
 from accuracy.oracle.program import Ref, Step, substitute
+from accuracy.oracle.rules import Trait, depths, has_trait
 
-# A logarithm near 1 is a subtraction in disguise, and so is an arccosine.
-_AMPLIFIERS = ADDITIONS | {"log", "log2", "log10", "acos", "acosh"}
-_NEVER_CANCEL = ROUNDINGS | {"floor_divide", "sign", "histc", "linalg_vector_norm", "prod", "mul"}
 _MOST_STEPS = 400
 
 
@@ -45,7 +42,7 @@ def in_the_formula(case: Case) -> str | None:
     found = case.subject.budget.amplifier(case.place, mask.view(case.shape))
     if found is None or not _can_cancel(found.step):
         return None
-    subtracts = operator_of(found.step) in ADDITIONS | REDUCTIONS
+    subtracts = has_trait(found.step, Trait.ACCUMULATES | Trait.REDUCTION)
     action = "subtracts nearly equal values, which magnifies" if subtracts else "magnifies"
     factor = _times(found.factor) if math.isfinite(found.factor) else "without bound"
     return (
@@ -55,9 +52,8 @@ def in_the_formula(case: Case) -> str | None:
 
 def _can_cancel(step: Step) -> bool:
     """A decision that flips, or a square that underflows, loses as much without subtracting."""
-    name = operator_of(step)
-    stepped = step.kwargs.get("rounding_mode") or name.startswith("fake_quantize")
-    return not (stepped or name in _NEVER_CANCEL)
+    never = has_trait(step, Trait.DECIDES | Trait.STEPPED | Trait.NEVER_CANCELS)
+    return not (never or step.kwargs.get("rounding_mode"))
 
 
 def in_a_step(case: Case) -> str | None:
@@ -65,10 +61,11 @@ def in_a_step(case: Case) -> str | None:
     trace = case.trace
     if case.format is None or trace is None or trace.wide is None:
         return None
-    depths = trace.depths(ADDITIONS)
-    suspects = [s for s in trace.steps if operator_of(s) in _AMPLIFIERS and _rounded(trace, s)]
+    amplifies = Trait.ACCUMULATES | Trait.ZERO_AT_ONE
+    suspects = [s for s in trace.steps if has_trait(s, amplifies) and _rounded(trace, s)]
     if len(trace.steps) > _MOST_STEPS:  # only the steps after its loops
-        suspects = sorted(suspects, key=depths.__getitem__)[-3:]
+        sums = depths(trace.steps, Trait.ACCUMULATES)
+        suspects = sorted(suspects, key=lambda step: sums[step.outputs[0]])[-3:]
     if case.format.bits <= 16 and case.census.sums:
         # Any sum cancels in a few of its results, and those are the first to leave the budget.
         trace = replace(trace, sample=replace(trace.sample, bad=trace.sample.finite))
@@ -89,7 +86,7 @@ def _rounded(trace: Trace, step: Step) -> list[Ref]:
     """The operands that carry a rounding. A lone row statistic is `narrow_accumulator`'s."""
     refs = [ref for ref in step.operands if ref in trace.makers and not ref.is_discrete]
     if len(refs) == 1 and len(step.operands) == 2 and refs[0].dtype.itemsize == 2:
-        return [] if operator_of(trace.makers[refs[0]]) in REDUCTIONS else refs
+        return [] if has_trait(trace.makers[refs[0]], Trait.REDUCTION) else refs
     return refs
 
 

@@ -15,9 +15,10 @@ from accuracy.causes.cutoff import Cutoff, find_cutoff
 from accuracy.causes.elements import Elements, Fit, flat_real, noise_like, rms, same, share
 from accuracy.causes.emulation import Census, Change, Emulator
 from accuracy.causes.probes import Subject, Window
-from accuracy.causes.tracing import ROUNDINGS, Trace, operator_of
+from accuracy.causes.tracing import Trace
 from accuracy.floats import Format
 from accuracy.oracle.program import Ref, Step, needed_steps
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.tiles.slicing import largest_tensor
 from accuracy.oracle.tiles.tiling import at_home
 from accuracy.verdict.matching import matched_outputs
@@ -124,7 +125,10 @@ class Case:
 
     @cached_property
     def is_one_operator(self) -> bool:
-        return sum(not s.moves and operator_of(s) != "_to_copy" for s in self.steps) <= 1
+        return sum(not has_trait(s, Trait.COPIES) for s in self.steps) <= 1
+
+    def has(self, traits: Trait) -> bool:
+        return any(has_trait(step, traits) for step in self.steps)
 
     @cached_property
     def arguments(self) -> list[Tensor]:
@@ -289,7 +293,7 @@ class Case:
         again = flat_real(matched_outputs(program.result, self.subject.program.result)[self.place])
         again = again[self.picked]
         faithful = same(again, self.sample.actual).all() or self.sample.fit(again).holds
-        rounds = any(operator_of(step) in ROUNDINGS for step in self.steps)
+        rounds = self.has(Trait.DECIDES)
         return Trace(program, self.place, self.picked, self.sample, rounds) if faithful else None
 
     def may_be_rounding(self) -> bool:

@@ -14,14 +14,13 @@ from torch import Tensor
 from accuracy.causes.case import Case, Reproduction
 from accuracy.causes.elements import counted, share
 from accuracy.causes.emulation import Change, EachPrimitive, EachStep, Emulator, describe_step
-from accuracy.causes.tracing import operator_of, run_wide
+from accuracy.causes.tracing import run_wide
 from accuracy.floats import Format, format_of
 from accuracy.oracle.enclosures import functions
 from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step, collect
+from accuracy.oracle.rules import Trait, has_trait
 
-# These give an infinity at a pole, which is no overflow.
-_POLES = {"div", "log", "log1p", "log2", "log10", "reciprocal", "rsqrt", "masked_fill", "where"}
 # An exponential may overflow for one sign alone.
 _SIDES: tuple[Change, ...] = (torch.positive, torch.negative, torch.abs)
 _FINER = (16, 4, 2, 1.4, 1.2, 1.1, 1.05, 1.02, 1.01)
@@ -103,7 +102,7 @@ def in_a_step(case: Case) -> str | None:
         if (beyond := size.isfinite() & (size > fmt.largest)).any():
             peak = float(size[beyond].max())
             found[step] = f"reaches {peak:.3g}, beyond the range of {fmt.name}", beyond
-        elif size.isinf().any() and operator_of(step) not in _POLES and _are_finite((args, kwargs)):
+        elif size.isinf().any() and not has_trait(step, Trait.POLE) and _are_finite((args, kwargs)):
             found[step] = f"overflows {fmt.name}", size.isinf()
         return result
 

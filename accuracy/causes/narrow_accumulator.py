@@ -21,11 +21,9 @@ from accuracy.causes.emulation import (
     narrower_formats,
     nearest,
 )
-from accuracy.causes.tracing import ADDITIONS, operator_of
 from accuracy.floats import TF32, Format, dtype_name, format_of
 from accuracy.floats.tensor_cores import HOPPER, TensorCore
-
-REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "cumsum", "logsumexp", "linalg_vector_norm"}
+from accuracy.oracle.rules import Trait, depths, has_trait
 
 # About what tensor cores keep of a float8 product's total, when they accumulate fast.
 _FAST_TOTAL = replace(TF32, name="14 bits", precision=14)
@@ -147,26 +145,28 @@ def in_a_loop(case: Case) -> str | None:
     trace = case.trace
     if trace is None or not trace.formula_is_right:
         return None
-    chained = ADDITIONS | ({"mul"} if any("prod" in step.name for step in case.steps) else set())
-    depths, enough = trace.depths(chained), max(24, case.format.precision)
+    chained = Trait.ACCUMULATES | (
+        Trait.MULTIPLIES if case.has(Trait.RUNNING_PRODUCT) else Trait.NONE
+    )
+    behind, enough = depths(trace.steps, chained), max(24, case.format.precision)
     narrow = [
         step
         for step in trace.steps
         if not step.outputs[0].is_discrete and format_of(step.outputs[0].dtype).precision < enough
     ]
     # A running sum is rounded again and again by one line of code; other steps run once.
-    links = [s for s in narrow if depths[s] > 1 and operator_of(s) in {*chained, "_to_copy"}]
+    links = [s for s in narrow if behind[s.outputs[0]] > 1 and has_trait(s, chained | Trait.CAST)]
     levels: dict[str, set[int]] = {}
     for step in links:
-        levels.setdefault(step.source, set()).add(depths[step])
+        levels.setdefault(step.source, set()).add(behind[step.outputs[0]])
     links = [step for step in links if len(levels[step.source]) >= 3]
     if not links:
         return None
     reach = trace.reach_of(links)
-    others = {s for s in narrow if not s.moves or operator_of(s) == "_to_copy"} - set(links)
+    others = {s for s in narrow if not s.moves or has_trait(s, Trait.CAST)} - set(links)
     if reach < 0.2 or reach < 0.7 * trace.reach_of(others):
         return None
-    step = next((s for s in links if operator_of(s) in chained), links[0])
+    step = next((s for s in links if has_trait(s, chained)), links[0])
     return (
         f"{describe_step(step)} rounds a running total to {dtype_name(step.outputs[0].dtype)} "
         f"{len(levels[step.source]):,} times over, and the error goes away in float64"
@@ -180,14 +180,13 @@ def in_a_statistic(case: Case) -> str | None:
     trace = case.trace
     if trace is None or not trace.formula_is_right:
         return None
-    partial = REDUCTIONS | {"mm", "bmm", "mv", "dot"}
     last = trace.makers.get(trace.program.outputs[case.place])
-    summed = last is not None and operator_of(last) in {*REDUCTIONS, *ADDITIONS}
+    summed = last is not None and has_trait(last, Trait.REDUCTION | Trait.ACCUMULATES)
     steps = [
         step
         for step in trace.steps
         if (maker := trace.makers.get(step.outputs[0])) not in (None, last)
-        and operator_of(maker) in (partial if summed else REDUCTIONS)
+        and has_trait(maker, Trait.REDUCTION | Trait.PRODUCT if summed else Trait.REDUCTION)
         and step.outputs[0].dtype in (torch.float16, torch.bfloat16)
     ]
     if not steps or trace.reach_of(steps) < 0.4:

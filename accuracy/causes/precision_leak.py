@@ -22,10 +22,10 @@ from accuracy.causes.emulation import (
     narrower_formats,
     nearest,
 )
-from accuracy.causes.tracing import operator_of
 from accuracy.floats import TF32, Format, dtype_name, format_of, ulp
 from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step
+from accuracy.oracle.rules import Trait, has_trait
 
 
 class _Factors(Emulator):
@@ -225,7 +225,7 @@ def _rounding_in(case: Case, precision: int) -> str | None:
     if trace is None or not trace.formula_is_right:
         return None
     steps = [step for step in trace.steps if _is_narrow(step, precision)]
-    if steps and operator_of(steps[-1]) == "_to_copy" and steps[-1] is trace.steps[-1]:
+    if steps and has_trait(steps[-1], Trait.CAST) and steps[-1] is trace.steps[-1]:
         steps.pop()  # the cast to the output's dtype
     if not steps or (trace.reach_of(steps) < 0.2 and _has_exact_narrow_steps(case)):
         return None
@@ -290,7 +290,7 @@ def by_its_size(case: Case) -> str | None:
     # A polynomial's error may wave quickly, and a table gives one value for many inputs.
     if case.error_is_smooth or 2 * len(sample.actual.unique()) < len(sample.distinct):
         return None
-    if case.format.bits <= 16 and any("prod" in step.name for step in case.steps):
+    if case.format.bits <= 16 and case.has(Trait.RUNNING_PRODUCT):
         return None  # a running product in its own format makes as much noise
     for fmt in narrower_formats(case.format):
         # Errors as large as float8's could come from anything.

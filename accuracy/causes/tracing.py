@@ -20,20 +20,13 @@ from accuracy.internals import tree_map_only
 from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record, same_values
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.verdict.matching import matched_outputs
 
 Runner = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
 
 #: A kernel of more torch calls than this is treated as a black box.
 MOST_CALLS = 20_000
-
-ADDITIONS = {"add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "baddbmm", "addmv", "lerp"}
-_ON_BITS = {"view", "frexp", "nextafter"}
-ROUNDINGS = {"round", "floor", "ceil", "trunc"}
-
-
-def operator_of(step: Step) -> str:
-    return step.name.rpartition(".")[2]
 
 
 class _TooLong(Exception):
@@ -98,7 +91,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One step in float64. One that works on a format's bits still sees that format."""
-    if operator_of(step) in ("view", "nextafter"):
+    if has_trait(step, Trait.READS_BITS):
         dtypes = iter(ref.dtype for ref in step.operands)
         args, kwargs = substitute((args, kwargs), Tensor, lambda x: x.to(next(dtypes)))
     else:
@@ -144,8 +137,8 @@ class Trace:
     @cached_property
     def works_on_bits(self) -> bool:
         """Whether it rounds by hand, which float64 does not undo."""
-        by_hand = _ON_BITS if self.should_round else _ON_BITS | ROUNDINGS
-        return any(operator_of(step) in by_hand for step in self.steps)
+        by_hand = Trait.READS_BITS | (Trait.NONE if self.should_round else Trait.DECIDES)
+        return any(has_trait(step, by_hand) for step in self.steps)
 
     @cached_property
     def formula_is_wrong(self) -> bool:
@@ -173,22 +166,12 @@ class Trace:
             steps = max(halves, key=self.reach_of)
         return steps[0]
 
-    def depths(self, operators: Collection[str]) -> dict[Step, int]:
-        """For each step, the longest chain of these operators that ends in it."""
-        behind: dict[Ref, int] = {}
-        depths = {}
-        for step in self.steps:
-            depth = max((behind.get(ref, 0) for ref in step.operands), default=0)
-            depths[step] = depth + (operator_of(step) in operators)
-            behind.update(dict.fromkeys(step.outputs, depths[step]))
-        return depths
-
     @cached_property
     def makers(self) -> dict[Ref, Step]:
         """The step that computed each tensor, looking through casts and views."""
         makers: dict[Ref, Step] = {}
         for step in self.steps:
-            if not step.moves and operator_of(step) != "_to_copy":
+            if not has_trait(step, Trait.COPIES):
                 makers.update(dict.fromkeys(step.outputs if step.operands else (), step))
             elif source := next((makers[ref] for ref in step.operands if ref in makers), None):
                 makers.update(dict.fromkeys(step.outputs, source))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from accuracy.floats import format_of
 from accuracy.oracle.program import Program, Ref, Step
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.verdict.evidence import Finding
 
 #: A result skips a quantizer if it is this many times nearer, over so many inexact elements.
@@ -25,7 +26,7 @@ def is_pure_cast(program: Program, ref: Ref) -> bool:
     roundings, given = 0, ref
     while (step := _maker(program, given)) and len(step.operands) == 1:
         (given,), result = step.operands, step.outputs[0]
-        if not (given.dtype.is_floating_point and (step.moves or step.name == "aten._to_copy")):
+        if not (given.dtype.is_floating_point and has_trait(step, Trait.COPIES)):
             return False
         roundings += not format_of(result.dtype).holds(format_of(given.dtype))
         if roundings and result.dtype != ref.dtype and result.dtype.itemsize < given.dtype.itemsize:
@@ -36,7 +37,7 @@ def is_pure_cast(program: Program, ref: Ref) -> bool:
 def before_its_cast(program: Program, ref: Ref) -> Tensor | None:
     """Eager's values of what a kept cast turns into this output, if one does."""
     step = _maker(program, ref)
-    if not (step and step.name == "aten._to_copy" and step.casts == "keep"):
+    if not (step and has_trait(step, Trait.CAST) and step.casts == "keep"):
         return None
     return replace(program, outputs=step.operands).pruned().replay()[0]
 

@@ -15,7 +15,7 @@ from accuracy.budget.noisy import UNIFORM, finite, real_parts
 from accuracy.floats import Format, round_to_format, ulp
 from accuracy.kernels import has_compiler
 from accuracy.oracle.program import Ref
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import excuses
@@ -39,7 +39,7 @@ class Weighing:
         self.ref, self.format, self.atol, self.one_step = ref, fmt, atol, one_step
         self.device, program = budget.device, budget.program
         self.is_elementwise = program.is_elementwise
-        self.has_products = any((x := find_rule(step.op)) and x.product for step in program.steps)
+        self.has_products = any(has_trait(step, Trait.PRODUCT) for step in program.steps)
         self.sample, self.evidence = Sample(ref.shape), Evidence(fmt)
         self.beyond = Failures(ref.shape)
         self.rows = Rows(ref.shape, self.device, not self.is_elementwise)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Step
+from accuracy.oracle.rules import Trait, has_trait
 
 _MOST_STEPS = 20_000
 #: On a CPU and on a GPU: the elements of an operand, and those of all the steps' results.
@@ -35,7 +36,7 @@ def check_steps(steps: Sequence[Step], device: str) -> None:
 
 
 def _work(step: Step) -> int:
-    sizes = [ref.shape.numel() for ref in step.outputs]
-    if step.name in ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"):
-        return sizes[0] * (1 + step.operands[-1].shape[-2] // _TERMS_EACH)
-    return 0 if step.moves else sum(sizes)
+    size = sum(ref.shape.numel() for ref in step.outputs)
+    if has_trait(step, Trait.PRODUCT):  # of matrices, the last but one is the left factor
+        return size * (1 + step.operands[-2:][0].shape[-1:].numel() // _TERMS_EACH)
+    return 0 if step.moves else size

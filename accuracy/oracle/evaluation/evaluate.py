@@ -16,7 +16,7 @@ from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.program import Program, Ref, Step, collect, last_uses, needed_steps, substitute
 from accuracy.oracle.recording.recorder import record_definition
 from accuracy.oracle.room import raise_if_out_of_memory
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, find_rule, has_trait
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import Definition
 from accuracy.oracle.rules.values import Complex, Discrete, Value
@@ -197,7 +197,7 @@ def _run_discrete(math: Math, step: Step, args: tuple[Any, ...], kwargs: dict[st
         unsure = torch.stack([doubt.any() for doubt in doubts]).any() if doubts else None
         return substitute(results, Tensor, lambda t: Discrete(t, unsure))
     if step.moves and len(operands) == 1:
-        keeps_order = step.name in ("aten.reshape", "aten.squeeze", "aten.unsqueeze")
+        keeps_order = has_trait(step, Trait.RESHAPES)
         unsure = call(lambda x: x.doubt) if doubts else None
         return Discrete(results, unsure, operands[0].choice if keeps_order else None)
     spread = (doubt if step.pointwise else doubt.any() for doubt in doubts)

@@ -8,15 +8,10 @@ from typing import Any
 
 from accuracy.errors import AccuracyError
 from accuracy.oracle.program import Ref, Step
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.rules.axes import arguments_of
 
 CASTS = ("auto", "ignore", "keep")
-#: Given a value and its rounded copy, these compute the rounding error.
-_CONTRASTS = frozenset(
-    f"aten.{name}"
-    for name in "sub rsub div eq ne lt le gt ge isclose dist mse_loss l1_loss".split()
-)
-_UNDONE_BY = {"aten.mul": "aten.div", "aten.div": "aten.mul"}
 
 
 def check_casts(casts: str) -> None:
@@ -43,40 +38,34 @@ def with_casts(steps: Sequence[Step], casts: str) -> list[Step]:
 
 
 def _is_cast(step: Step) -> bool:
-    return step.name == "aten._to_copy" and not step.outputs[0].is_discrete
+    return has_trait(step, Trait.CAST) and not step.outputs[0].is_discrete
 
 
 def _ends_in_float8(step: Step) -> bool:
-    result, rule = step.outputs[0], find_rule(step.op)
-    rounds = _is_cast(step) or bool(rule and rule.product)
+    result, rounds = step.outputs[0], has_trait(step, Trait.CAST | Trait.PRODUCT)
     return rounds and result.dtype.itemsize == 1 and not result.is_discrete
 
 
 def _contrasts(step: Step) -> bool:
-    subtracts = step.name == "aten.add" and step.kwargs.get("alpha") == -1
-    return len(step.operands) == 2 and (subtracts or step.name in _CONTRASTS)
+    subtracts = has_trait(step, Trait.ADDS) and step.kwargs.get("alpha") == -1
+    return len(step.operands) == 2 and (subtracts or has_trait(step, Trait.CONTRASTS))
 
 
 def _source(ref: Ref, makers: Mapping[Ref, Step]) -> tuple[Any, list[Step]]:
     """What a value is but for casts, views and scalings that undo each other; and those casts."""
     casts: list[Step] = []
-    scalings: list[tuple[str, Any]] = []
+    scalings: list[tuple[bool, Any]] = []
     while (step := makers.get(ref)) and step.operands and not ref.is_discrete:
-        if step.name in _UNDONE_BY and isinstance(step.args[0], Ref):
-            factor = step.args[1]
+        if has_trait(step, Trait.SCALES) and isinstance(arguments_of(step)["self"], Ref):
+            factor, divides = arguments_of(step)["other"], has_trait(step, Trait.DIVIDES)
             factor = _source(factor, makers)[0] if isinstance(factor, Ref) else factor
-            if scalings[-1:] == [(_UNDONE_BY[step.name], factor)]:
+            if scalings[-1:] == [(not divides, factor)]:
                 scalings.pop()
             else:
-                scalings.append((step.name, factor))
+                scalings.append((divides, factor))
         elif _is_cast(step):
             casts.append(step)
-        elif not _only_reshapes(step):
+        elif not has_trait(step, Trait.RESHAPES):
             break
         ref = step.operands[0]
     return (ref, tuple(scalings)), casts
-
-
-def _only_reshapes(step: Step) -> bool:
-    copies = step.moves and step.pointwise and len(step.operands) == 1
-    return copies or step.name in ("aten.reshape", "aten.squeeze", "aten.unsqueeze")

@@ -19,7 +19,7 @@ from accuracy.oracle.recording.memory import Memory, storage_key
 from accuracy.oracle.recording.provenance import Provenance
 from accuracy.oracle.recording.strangers import Strangers
 from accuracy.oracle.recording.switches import declarations
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, find_rule
 
 RANDOM = "is random"
 ADVICE = "state the mathematics in fn and pass the kernel as a backend"
@@ -115,9 +115,9 @@ class Trace:
     ) -> None:
         found = find_rule(op)
         tagged = torch.Tag.pointwise in getattr(op, "tags", ())
-        pointwise, moves = (found.pointwise, found.moves) if found else (tagged, False)
+        pointwise, traits = (found.pointwise, found.traits) if found else (tagged, Trait.NONE)
         source, module = self.provenance.locate()
-        family = (found and found.switched_by) or ("matmul" if found and found.product else "")
+        family = (found and found.switched_by) or ("matmul" if Trait.PRODUCT in traits else "")
         declared = declarations(family, outputs[0].dtype, op, args, kwargs) if family else ()
         self.steps.append(
             Step(
@@ -129,7 +129,7 @@ class Trace:
                 source,
                 module,
                 pointwise,
-                moves,
+                Trait.MOVES in traits,
                 self.calling or "",
                 torch.is_grad_enabled(),
                 declarations=declared,

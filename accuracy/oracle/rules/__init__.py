@@ -5,13 +5,17 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from accuracy.internals import OpOverload
-from accuracy.oracle.program import Step
+from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.table import RULES, Rule
+from accuracy.oracle.rules.traits import Trait
+
+__all__ = ["Trait", "all_rules", "depths", "find_rule", "has_trait", "is_decision"]
 
 
 @functools.cache
@@ -28,11 +32,26 @@ def find_rule(op: Any) -> Rule | None:
     return rules.get(op)
 
 
+def has_trait(step: Step, traits: Trait) -> bool:
+    """Whether its operator has any of these."""
+    found = find_rule(step.op)
+    return found is not None and bool(found.traits & traits)
+
+
+def depths(steps: Iterable[Step], traits: Trait = Trait.PRODUCT) -> dict[Ref, int]:
+    """For each computed value, the most steps with any of these traits on a path to it."""
+    found: dict[Ref, int] = {}
+    for step in steps:
+        depth = max((found.get(ref, 0) for ref in step.operands), default=0)
+        found.update(dict.fromkeys(step.outputs, depth + has_trait(step, traits)))
+    return found
+
+
 def is_decision(step: Step) -> bool:
     """Whether it rounds floats to integers or to a format, as a part of the mathematics."""
-    if step.name == "aten._to_copy" and not step.operands[0].is_discrete:
+    if has_trait(step, Trait.CAST) and not step.operands[0].is_discrete:
         result = step.outputs[0]
         narrows = step.casts == "keep" and result.dtype.itemsize <= step.operands[0].dtype.itemsize
         return result.dtype != torch.bool and (result.is_discrete or narrows)
-    found, is_coded = find_rule(step.op), step.casts == "keep" and step.dtype.itemsize == 1
-    return bool(found and (found.decides or (found.product and is_coded)))
+    is_coded = step.casts == "keep" and step.dtype.itemsize == 1
+    return has_trait(step, Trait.DECIDES) or (is_coded and has_trait(step, Trait.PRODUCT))

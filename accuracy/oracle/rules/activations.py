@@ -15,6 +15,7 @@ from accuracy.oracle.rules.algebraic import scaled
 from accuracy.oracle.rules.axes import along
 from accuracy.oracle.rules.comparisons import threshold
 from accuracy.oracle.rules.table import aten, formulas, pointwise, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Operand, Value
 
 _GELU_CUBIC = Fraction("0.044715")
@@ -155,7 +156,7 @@ def threshold_forward(math: Math, x: Value, at: Operand, fill: Value) -> Value:
     return math.where(x <= threshold(math, at), fill, x)
 
 
-@pointwise(aten.threshold_backward)
+@pointwise(aten.threshold_backward, traits=Trait.JUMPS)
 def threshold_backward(math: Math, gradient: Value, x: Value, at: Operand) -> Value:
     return math.where(x <= threshold(math, at), 0.0, gradient)
 
@@ -170,7 +171,7 @@ def softshrink(math: Math, x: Value, width: Operand) -> Value:
     return math.where(abs(x) <= threshold(math, width), 0.0, x - math.copysign(width, x))
 
 
-@pointwise(aten.hardshrink_backward, aten.softshrink_backward)
+@pointwise(aten.hardshrink_backward, aten.softshrink_backward, traits=Trait.JUMPS)
 def shrink_backward(math: Math, gradient: Value, x: Value, width: Operand) -> Value:
     return math.where(abs(x) <= threshold(math, width), 0.0, gradient)
 

@@ -11,6 +11,7 @@ import torch
 
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, existing, formulas, pointwise
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Complex, Operand, Value
 
 
@@ -29,63 +30,64 @@ def by_parts(function: Callable[[Value], Value], x: Value) -> Value:
 
 formulas(
     {
-        aten.mul: lambda math, a, b: a * b,
-        aten.neg: lambda math, x: -x,
-        aten._neg_view: lambda math, x: -x,
         aten.abs: lambda math, x: abs(x),
-        aten.reciprocal: lambda math, x: 1 / x,
         aten.sqrt: Math.sqrt,
-        aten.rsqrt: lambda math, x: 1 / math.sqrt(x),
         aten.hypot: Math.hypot,
         aten.frac: lambda math, x: x - math.trunc(x),
         aten.copysign: Math.copysign,
         aten.maximum: Math.maximum,
         aten.minimum: Math.minimum,
-        aten.clamp_min: Math.maximum,
-        aten.clamp_max: Math.minimum,
-        aten.clamp: Math.clamp,
         aten.fmax: lambda math, a, b: _skipping_nan(math, math.maximum, a, b),
         aten.fmin: lambda math, a, b: _skipping_nan(math, math.minimum, a, b),
-        aten.heaviside: lambda math, x, at_zero: math.where(math.equal(x, 0), at_zero, x > 0),
         aten.complex: lambda math, x, y: Complex(x, y),
         aten._conj: lambda math, z: z.conj(),
         aten._conj_physical: lambda math, z: z.conj(),
         aten.conj_physical: lambda math, z: z.conj(),
     }
 )
-formulas({aten.floor: Math.floor, aten.ceil: Math.ceil, aten.trunc: Math.trunc}, decides=True)
+formulas({aten.floor: Math.floor, aten.ceil: Math.ceil, aten.trunc: Math.trunc}, Trait.DECIDES)
+formulas({aten.mul: lambda math, a, b: a * b}, Trait.MULTIPLIES | Trait.NEVER_CANCELS)
+formulas(dict.fromkeys((aten.neg, aten._neg_view), lambda math, x: -x), Trait.NEGATES)
+formulas(
+    {aten.reciprocal: lambda math, x: 1 / x, aten.rsqrt: lambda math, x: 1 / math.sqrt(x)},
+    Trait.POLE,
+)
+formulas(
+    {aten.clamp_min: Math.maximum, aten.clamp_max: Math.minimum, aten.clamp: Math.clamp},
+    Trait.SELECTS,
+)
 
 
 def _skipping_nan(math: Math, choose: Callable[..., Value], a: Value, b: Value) -> Value:
     return math.where(math.isnan(a), b, math.where(math.isnan(b), a, choose(a, b)))
 
 
-@pointwise(aten.add, adds=True)
+@pointwise(aten.add, traits=Trait.ADDS)
 def add(math: Math, a: Value, b: Value, alpha: Operand = 1) -> Value:
     return a + scaled(math, b, alpha)
 
 
-@pointwise(aten.sub, adds=True)
+@pointwise(aten.sub, traits=Trait.ADDS | Trait.CONTRASTS)
 def sub(math: Math, a: Value, b: Value, alpha: Operand = 1) -> Value:
     return a - scaled(math, b, alpha)
 
 
-@pointwise(aten.rsub, adds=True)
+@pointwise(aten.rsub, traits=Trait.ADDS | Trait.CONTRASTS)
 def rsub(math: Math, a: Value, b: Value, alpha: Operand = 1) -> Value:
     return b - scaled(math, a, alpha)
 
 
-@pointwise(aten.addcmul)
+@pointwise(aten.addcmul, traits=Trait.UPDATES)
 def addcmul(math: Math, x: Value, a: Value, b: Value, value: Operand = 1) -> Value:
     return x + scaled(math, a * b, value)
 
 
-@pointwise(aten.addcdiv)
+@pointwise(aten.addcdiv, traits=Trait.UPDATES)
 def addcdiv(math: Math, x: Value, a: Value, b: Value, value: Operand = 1) -> Value:
     return x + scaled(math, a / b, value)
 
 
-@pointwise(aten.lerp)
+@pointwise(aten.lerp, traits=Trait.UPDATES)
 def lerp(math: Math, a: Value, b: Value, weight: Value) -> Value:
     """From the nearer end, so that the other one does not have to cancel."""
     gap = b - a
@@ -103,33 +105,33 @@ def ldexp(math: Math, x: Value, exponent: Value) -> Value:
     return x * math.pow(2.0, exponent)
 
 
-@pointwise(aten.div, aten.true_divide)
+@pointwise(aten.div, aten.true_divide, traits=Trait.DIVIDES | Trait.POLE | Trait.CONTRASTS)
 def divide(math: Math, a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(math, a, b)
     return math.trunc(math.stored(a / b)) if rounding_mode else a / b
 
 
-@pointwise(aten.floor_divide)
+@pointwise(aten.floor_divide, traits=Trait.STEPPED)
 def floor_divide(math: Math, a: Value, b: Value) -> Value:
     # A negative quotient stays negative as the divisor grows without bound.
     return math.where(math.isinf(b) & math.isfinite(a) & (a * b < 0), -1.0, math.floor(a / b))
 
 
-@pointwise(aten.fmod, rounds_once=True)
+@pointwise(aten.fmod, traits=Trait.ROUNDS_ONCE)
 def fmod(math: Math, a: Value, b: Value) -> Value:
     rest = math.copysign(a - b * math.trunc(a / b), a)
     return math.where(math.isinf(b) & math.isfinite(a), a, rest)
 
 
-@pointwise(aten.remainder, rounds_once=True)
+@pointwise(aten.remainder, traits=Trait.ROUNDS_ONCE)
 def remainder(math: Math, a: Value, b: Value) -> Value:
     rest = a - b * math.floor(a / b)
     rest = math.where(math.isinf(b) & math.isfinite(a), math.where(a * b < 0, b, a), rest)
     return math.copysign(rest, b)
 
 
-@pointwise(aten.round, decides=True)
+@pointwise(aten.round, traits=Trait.DECIDES)
 def round_to_decimals(math: Math, x: Value, decimals: int = 0) -> Value:
     if not decimals:
         return math.round(x)
@@ -137,7 +139,12 @@ def round_to_decimals(math: Math, x: Value, decimals: int = 0) -> Value:
     return math.round(x * scale) / scale if decimals > 0 else math.round(x / scale) * scale
 
 
-@pointwise(aten.sign, aten.sgn)
+@pointwise(aten.heaviside, traits=Trait.STEPPED)
+def heaviside(math: Math, x: Value, at_zero: Value) -> Value:
+    return math.where(math.equal(x, 0), at_zero, x > 0)
+
+
+@pointwise(aten.sign, aten.sgn, traits=Trait.STEPPED)
 def sign(math: Math, x: Value) -> Value:
     if isinstance(x, Complex):
         return math.where(math.equal(x, 0), 0.0, x / abs(x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from math import inf
 from typing import Any
@@ -15,6 +16,7 @@ from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import Arguments, arguments_of, labelled
 from accuracy.oracle.rules.reductions import logsumexp, safe_softmax
 from accuracy.oracle.rules.table import aten, fusible, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Discrete, Value
 
 
@@ -93,11 +95,6 @@ def _operands(math: Math, given: Arguments, *, from_the_end: bool = False) -> li
     ]
 
 
-def _named(math: Math, args: Any, kwargs: Any) -> Arguments:
-    names = arguments_of(math.step)
-    return {**names, **dict(zip(names, args, strict=False)), **kwargs}
-
-
 def _scores_held(step: Step, shapes: Mapping[Ref, torch.Size]) -> int:
     query, key = (shapes[arguments_of(step)[name]] for name in ("query", "key"))
     return query[:-1].numel() * key[-2]
@@ -121,12 +118,14 @@ def _backward_axes(step: Step, arguments: Arguments) -> str:
     return f"{', '.join(f'{name}: ... _ _' for name in names)} -> {', '.join(['... _ _'] * 4)}"
 
 
-_TRAITS: dict[str, Any] = {"product": True, "holds": _scores_held, "streams": _keys_held}
+_attention = functools.partial(rule, holds=_scores_held, streams=_keys_held)
+_BACKWARD = Trait.PRODUCT | Trait.ATTENTION
+_FORWARD = _BACKWARD | Trait.NORMALISES
 _FLASH = aten._scaled_dot_product_flash_attention.default
 _FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_backward.default
 
 
-@rule(F.scaled_dot_product_attention, axes=labelled(_forward_axes), **_TRAITS)
+@_attention(F.scaled_dot_product_attention, axes=labelled(_forward_axes), traits=_FORWARD)
 def attention(
     math: Math,
     query: Value,
@@ -138,22 +137,21 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    given = _named(math, (), {"query": query, "key": key, "value": value, "attn_mask": attn_mask})
-    return attended(math, *_operands(math, given))[0]
+    given = {"query": query, "key": key, "value": value, "attn_mask": attn_mask}
+    return attended(math, *_operands(math, {**arguments_of(math.step), **given}))[0]
 
 
-@rule(
+@_attention(
     _FLASH,
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_efficient_attention,
     aten._scaled_dot_product_cudnn_attention,
     axes=labelled(_forward_axes),
-    verbatim=True,
-    **_TRAITS,
+    traits=_FORWARD,
 )
-def fused(math: Math, *args: Any, **kwargs: Any) -> list[Any]:
+def fused(math: Math, **given: Any) -> list[Any]:
     """The result, then the kernel's own bookkeeping, which only its backward kernel reads."""
-    operands = _operands(math, _named(math, args, kwargs), from_the_end=math.step.op is _FLASH)
+    operands = _operands(math, given, from_the_end=math.step.op is _FLASH)
     query, key, _, *setting = operands
     results: list[Any] = [
         math.no_value("returns bookkeeping for its backward kernel, which has no true value")
@@ -164,18 +162,16 @@ def fused(math: Math, *args: Any, **kwargs: Any) -> list[Any]:
     return [attended(math, *operands)[0], *results[1:]]
 
 
-@rule(
+@_attention(
     _FLASH_BACKWARD,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
     aten._scaled_dot_product_efficient_attention_backward,
     aten._scaled_dot_product_cudnn_attention_backward,
     axes=labelled(_backward_axes),
-    verbatim=True,
-    **_TRAITS,
+    traits=_BACKWARD,
 )
-def fused_backward(math: Math, *args: Any, **kwargs: Any) -> list[Any]:
-    given = _named(math, args, kwargs)
-    operands = args[0], *_operands(math, given, from_the_end=math.step.op is _FLASH_BACKWARD)
+def fused_backward(math: Math, gradient: Value, **given: Any) -> list[Any]:
+    operands = gradient, *_operands(math, given, from_the_end=math.step.op is _FLASH_BACKWARD)
     of_query, of_key, of_value = attention_gradients(math, *operands)
 
     def by_head(x: Value, like: Value) -> Value:

@@ -13,13 +13,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from accuracy import internals
-from accuracy.oracle.program import Ref, Step, collect
+from accuracy.oracle.program import Ref, Step, collect, substitute
 from accuracy.oracle.rules.table import RULES, aten
 
 #: A part of a tensor: the indices that it takes of each dimension.
@@ -36,8 +36,9 @@ class Piece:
     #: What it reads of each of `Step.operands`, and makes of each output. None is nothing.
     operands: tuple[Box | None, ...]
     outputs: tuple[Box | None, ...]
-    #: From the step's arguments, already cut, to the call that works on them.
-    call: Callable[..., tuple[Any, tuple[Any, ...]]] | None = None
+    #: The arguments that change with the cut, by name, and the operator if that does too.
+    changes: Arguments = field(default_factory=dict)
+    op: Any = None
 
 
 #: From a step, one of its outputs and a box of that, to a piece that makes at least that box.
@@ -81,6 +82,14 @@ def arguments_of(step: Step) -> Arguments:
         defaults = {p.name: p.default for p in parameters}
     given = dict(zip(defaults, step.args, strict=False)) | step.kwargs
     return given | {name: value for name, value in defaults.items() if name not in given}
+
+
+def restated(step: Step, changes: Arguments, op: Any = None) -> Step:
+    """With some arguments changed, or as a call of another operator on those that it names."""
+    given, parameters = {**arguments_of(step), **changes}, internals.schema(op or step.op).arguments
+    args = tuple(given[p.name] for p in parameters if not p.kwarg_only)
+    kwargs = {p.name: given[p.name] for p in parameters if p.kwarg_only and p.name in given}
+    return replace(step, op=op or step.op, args=args, kwargs=kwargs)
 
 
 def by_labels(
@@ -198,7 +207,7 @@ def indexed(step: Step, place: int, box: Box) -> Piece:
 
 
 def _margins(step: Step, arguments: Arguments) -> str:
-    kept = "..." + " _" * (len(step.args[1]) // 2)
+    kept = "..." + " _" * (len(arguments.get("pad", arguments.get("padding"))) // 2)
     return f"self: {kept} -> {kept}"
 
 
@@ -211,13 +220,15 @@ with_margins = labelled(_margins)
 def permuted(step: Step, place: int, box: Box) -> Piece:
     """The operator itself says where each dimension goes, on a tensor of unlike lengths."""
     sizes = range(2, len(box) + 2)
-    moved = step.op(torch.empty(tuple(sizes), device="meta"), *step.args[1:], **step.kwargs)
+    moved = step.op(
+        *substitute(step.args, Ref, lambda _: torch.empty([*sizes], device="meta")), **step.kwargs
+    )
     return by_labels(step, place, box, [sizes], [moved.shape])
 
 
 def expanded(step: Step, place: int, box: Box) -> Piece:
     piece = elementwise(step, place, box)
-    return replace(piece, call=lambda x, *_, **__: (aten.expand.default, (x, [*shape_of(box)])))
+    return replace(piece, changes={"size": [*shape_of(box)]})
 
 
 def sliced(step: Step, place: int, box: Box) -> Piece:
@@ -228,7 +239,7 @@ def sliced(step: Step, place: int, box: Box) -> Piece:
     if not taken:
         return uncut(step)
     read = (*box[:dim], range(taken[0], taken[-1] + 1), *box[dim + 1 :])
-    return Piece((read,), (box,), lambda x, *_, **__: (step.op, (x, dim, None, None, stride)))
+    return Piece((read,), (box,), {"start": None, "end": None})
 
 
 def selected(step: Step, place: int, box: Box) -> Piece:
@@ -237,19 +248,18 @@ def selected(step: Step, place: int, box: Box) -> Piece:
     at = arguments.get("index", step.slots[place]) % source.shape[dim]  # `unbind` has no index
     outputs = tuple(box if other == place else None for other in range(len(step.outputs)))
     read = (*box[:dim], range(at, at + 1), *box[dim:])
-    return Piece((read,), outputs, lambda x, *_, **__: (aten.select.int, (x, dim, 0)))
+    return Piece((read,), outputs, {"index": 0}, aten.select.int)
 
 
 def triangular(step: Step, place: int, box: Box) -> Piece:
     diagonal = arguments_of(step)["diagonal"] + box[-2].start - box[-1].start
-    return Piece((box,), (box,), lambda x, *_, **__: (step.op, (x, diagonal)))
+    return Piece((box,), (box,), {"diagonal": diagonal})
 
 
 def padded(step: Step, place: int, box: Box) -> Piece:
     """For the gradients of `slice` and `select`, which name the shape of their result."""
     piece = along(step, place, box)
-    size = [*shape_of(piece.outputs[0] or ())]
-    return replace(piece, call=lambda x, _, *rest: (step.op, (x, size, *rest)))
+    return replace(piece, changes={"input_sizes": [*shape_of(piece.outputs[0] or ())]})
 
 
 def reshaped(step: Step, place: int, box: Box) -> Piece:
@@ -272,10 +282,7 @@ def reshaped(step: Step, place: int, box: Box) -> Piece:
                 flat = _flat(spans, new)
         read += source
         made += spans
-    size = [*map(len, made)]
-    return Piece(
-        (tuple(read),), (tuple(made),), lambda x, *_, **__: (aten.reshape.default, (x, size))
-    )
+    return Piece((tuple(read),), (tuple(made),), {"shape": [*map(len, made)]}, aten.reshape.default)
 
 
 def _runs(before: Sequence[int], after: Sequence[int]) -> list[tuple[list[int], list[int]]]:

@@ -13,6 +13,7 @@ from accuracy.floats.operator import ROUND, format_from
 from accuracy.oracle.enclosures.functions import rounding_to
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, pointwise, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 
@@ -46,7 +47,7 @@ def cast(math: Math, x: Value, dtype: torch.dtype | None) -> Value:
     return math.apply(rounding, math.clamp(x, *finite_range(fmt)) if _saturates(dtype) else x)
 
 
-@pointwise(ROUND, decides=True)
+@pointwise(ROUND, traits=Trait.DECIDES)
 def round_quotient(
     math: Math, x: Value, scale: Value | None, offset: Value | None, *options: Any
 ) -> Value:
@@ -59,7 +60,7 @@ def round_quotient(
     return math.apply(rounding_to(fmt, Mode(mode)), x)
 
 
-@pointwise(aten._to_copy)
+@pointwise(aten._to_copy, traits=Trait.CAST)
 def to_copy(math: Math, x: Value) -> Value:
     target = math.step.outputs[0]
     return x if target.is_discrete else cast(math, x, target.dtype)
@@ -77,7 +78,7 @@ def _as_stored(math: Math, x: Value, dtype: torch.dtype) -> tuple[Tensor, Tensor
     return tensor, found.doubt | ((tensor.double() != found.tensor) & ~found.tensor.isnan())
 
 
-@rule(aten.view.dtype, aten.view_copy.dtype)
+@rule(aten.view.dtype, aten.view_copy.dtype, traits=Trait.READS_BITS)
 def view_bits(math: Math, x: Any, dtype: torch.dtype) -> Any:
     own = math.step.operands[0].dtype
     if isinstance(x, Discrete):
@@ -93,7 +94,7 @@ def view_bits(math: Math, x: Any, dtype: torch.dtype) -> Any:
     return tensor.contiguous().view(dtype)
 
 
-@pointwise(aten.nextafter)
+@pointwise(aten.nextafter, traits=Trait.READS_BITS)
 def nextafter(math: Math, x: Value, towards: Value) -> Value:
     tensor, inexact = _as_stored(math, x, math.step.dtype)
     up, down = (tensor.nextafter(torch.full_like(tensor, side * torch.inf)) for side in (1, -1))
@@ -108,12 +109,12 @@ def _fake_quantize(
     return (math.clamp(level, low, high) - zero) * scale, (level >= low) & (level <= high)
 
 
-@pointwise(aten.fake_quantize_per_tensor_affine_cachemask, decides=True)
+@pointwise(aten.fake_quantize_per_tensor_affine_cachemask, traits=Trait.DECIDES)
 def fake_quantize(math: Math, x: Value, scale: Value, zero: Value, low: int, high: int) -> Any:
     return _fake_quantize(math, x, scale, zero, low, high)
 
 
-@rule(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams, decides=True)
+@rule(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams, traits=Trait.DECIDES)
 def fake_quantize_if_enabled(
     math: Math, x: Value, scale: Value, zero: Value, enabled: Tensor, low: int, high: int
 ) -> Any:
@@ -122,7 +123,7 @@ def fake_quantize_if_enabled(
     return _fake_quantize(math, x, scale.reshape(), zero.reshape(), low, high)
 
 
-@rule(aten.fake_quantize_per_channel_affine_cachemask, decides=True)
+@rule(aten.fake_quantize_per_channel_affine_cachemask, traits=Trait.DECIDES)
 def fake_quantize_channels(
     math: Math, x: Value, scale: Value, zero: Value, axis: int, low: int, high: int
 ) -> Any:

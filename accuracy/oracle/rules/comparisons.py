@@ -10,6 +10,7 @@ import torch
 
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, formulas, pointwise
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Discrete, Operand, Value
 
 
@@ -39,7 +40,7 @@ def _side(math: Math, x: Operand, other: Operand) -> Value:
 
 
 def _comparison(op: object, relation: Callable[[Value, Value], Discrete]) -> None:
-    @pointwise(op)
+    @pointwise(op, traits=Trait.CONTRASTS)
     def compare(math: Math, a: Operand, b: Operand) -> Discrete:
         return relation(_side(math, a, b), _side(math, b, a))
 
@@ -57,6 +58,11 @@ formulas(
         aten.isinf: Math.isinf,
         aten.isposinf: lambda math, x: math.equal(x, inf),
         aten.isneginf: lambda math, x: math.equal(x, -inf),
+    },
+    Trait.TESTS_RANGE,
+)
+formulas(
+    {
         aten.signbit: Math.signbit,
         aten.logical_not: lambda math, x: math.equal(x, 0),
         aten.logical_and: lambda math, a, b: ~(math.equal(a, 0) | math.equal(b, 0)),

@@ -13,8 +13,11 @@ from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import Arguments, Box, Piece, arguments_of, labelled
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Value
 from accuracy.oracle.rules.windows import Windows, each, sliding
+
+_GEOMETRY = ("stride", "padding", "dilation")
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,13 @@ class _Convolution:
 
     @classmethod
     def between(
-        cls, math: Math, fine: Any, coarse: Any, weight: Value, geometry: Any, groups: int
+        cls, math: Math, fine: Any, coarse: Any, weight: Value, settings: Arguments
     ) -> _Convolution:
-        settings = (each(sizes, weight.ndim - 2) for sizes in geometry)
+        geometry = (each(settings[name], weight.ndim - 2) for name in _GEOMETRY)
         axes = [
-            sliding(*axis) for axis in zip(coarse[2:], weight.shape[2:], *settings, strict=True)
+            sliding(*axis) for axis in zip(coarse[2:], weight.shape[2:], *geometry, strict=True)
         ]
-        return cls(math, Windows.of(fine[2:], axes), weight, groups)
+        return cls(math, Windows.of(fine[2:], axes), weight, settings["groups"])
 
     @property
     def _kernels(self) -> Value:
@@ -96,7 +99,7 @@ def _by_lines(step: Step, place: int, box: Box) -> Piece:
     (read, *parameters), made, lines = piece.operands, piece.outputs[0], box[2]
     if arguments["transposed"] or not (read and made) or lines == made[2]:
         return piece
-    stride, padding, dilation = (arguments[name][0] for name in ("stride", "padding", "dilation"))
+    stride, padding, dilation = (arguments[name][0] for name in _GEOMETRY)
     first = lines.start * stride - padding
     stop = first + (len(lines) - 1) * stride + (arguments["weight"].shape[2] - 1) * dilation + 1
     if not (taken := range(max(first, 0), min(stop, len(read[2])))):
@@ -105,7 +108,7 @@ def _by_lines(step: Step, place: int, box: Box) -> Piece:
     return Piece(
         ((*read[:2], taken, *read[3:]), *parameters),
         ((*made[:2], lines, *made[3:]),),
-        lambda *args: (step.op, (*args[:4], margins, *args[5:])),
+        {"padding": margins},
     )
 
 
@@ -117,27 +120,29 @@ def _patches_held(step: Step, shapes: Mapping[Ref, torch.Size]) -> int:
     return coarse[0] * coarse[2:].numel() * each_window
 
 
-_product = functools.partial(rule, product=True, switched_by="conv", holds=_patches_held)
+_convolving = functools.partial(rule, switched_by="conv", holds=_patches_held)
 
 
-@_product(aten.convolution, aten._convolution, axes=_by_lines)
-def convolution(math: Math, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
-    *geometry, transposed, _, groups = settings[:6]
+@_convolving(
+    aten.convolution, aten._convolution, traits=Trait.PRODUCT | Trait.CONVOLUTION, axes=_by_lines
+)
+def convolution(
+    math: Math, x: Value, weight: Value, bias: Value | None, *, transposed: bool, **settings: Any
+) -> Value:
     shape = math.step.outputs[0].shape
     if transposed:
-        result = _Convolution.between(math, shape, x.shape, weight, geometry, groups).adjoint(x)
+        result = _Convolution.between(math, shape, x.shape, weight, settings).adjoint(x)
     else:
-        result = _Convolution.between(math, x.shape, shape, weight, geometry, groups).forward(x)
+        result = _Convolution.between(math, x.shape, shape, weight, settings).forward(x)
     return result if bias is None else math.stored(result) + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
-@_product(aten.convolution_backward, axes=labelled(_axes))
+@_convolving(aten.convolution_backward, traits=Trait.PRODUCT, axes=labelled(_axes))
 def convolution_backward(
-    math: Math, gradient: Value, x: Value, weight: Value, bias_shape: Any, *settings: Any
+    math: Math, gradient: Value, x: Value, weight: Value, *, transposed: bool, **settings: Any
 ) -> list[Any]:
-    *geometry, transposed, _, groups, _ = settings
     fine, coarse = (gradient, x) if transposed else (x, gradient)
-    linear = _Convolution.between(math, fine.shape, coarse.shape, weight, geometry, groups)
+    linear = _Convolution.between(math, fine.shape, coarse.shape, weight, settings)
     gradients = (
         lambda: linear.forward(gradient) if transposed else linear.adjoint(gradient),
         lambda: linear.weight_gradient(fine, coarse),

@@ -10,19 +10,17 @@ from torch import Tensor
 from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, formulas, pointwise
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 _METHODS = """
-    exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh sigmoid
-    erf erfc xlogy
+    exp expm1 sin cos tan asin atan atan2 sinh cosh tanh asinh atanh sigmoid erf erfc xlogy
 """
 
 formulas(
     {
         **{getattr(aten, name): getattr(Math, name) for name in _METHODS.split()},
         aten.exp2: lambda math, x: math.pow(2.0, x),
-        aten.log2: lambda math, x: math.apply(f.LOG2, x),
-        aten.log10: lambda math, x: math.apply(f.LOG10, x),
         aten.deg2rad: lambda math, x: x * math.pi / 180,
         aten.rad2deg: lambda math, x: x * 180 / math.pi,
         aten.polar: lambda math, size, angle: Complex(
@@ -30,6 +28,16 @@ formulas(
         ),
     }
 )
+formulas(
+    {
+        aten.log: Math.log,
+        aten.log2: lambda math, x: math.apply(f.LOG2, x),
+        aten.log10: lambda math, x: math.apply(f.LOG10, x),
+    },
+    Trait.ZERO_AT_ONE | Trait.POLE,
+)
+formulas({aten.log1p: Math.log1p}, Trait.POLE)
+formulas({aten.acos: Math.acos, aten.acosh: Math.acosh}, Trait.ZERO_AT_ONE)
 
 
 @pointwise(aten.angle)
@@ -88,7 +96,7 @@ def sinc(math: Math, x: Value) -> Value:
     return math.sin(math.pi * (x - whole)) * sign / (math.pi * x) + 0.0
 
 
-@pointwise(aten.frexp.Tensor)
+@pointwise(aten.frexp.Tensor, traits=Trait.READS_BITS)
 def frexp(math: Math, x: Value) -> tuple[Value, Discrete]:
     plain = math.isfinite(x) & ~math.equal(x, 0)
     exponent = math.where(plain, math.floor(math.apply(f.LOG2, abs(x))) + 1, 0.0)

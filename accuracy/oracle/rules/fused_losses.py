@@ -10,31 +10,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.axes import Arguments
 from accuracy.oracle.rules.table import Definition, existing, rule
+
+_OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
 
 if hasattr(F, "linear_cross_entropy"):  # this registers the operators
     importlib.import_module("torch.nn.modules.linear_cross_entropy")
 
 
 def _unfused(
-    x: Tensor, matrix: Tensor, target: Tensor, bias: Any, weight: Any, *settings: Any
+    x: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, **options: Any
 ) -> Tensor:
-    reduction, ignored, smoothing = settings
-    logits = F.linear(x, matrix, bias)
-    return F.cross_entropy(
-        logits, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
-    )
+    return F.cross_entropy(F.linear(x, matrix, bias), target, **options)
 
 
-@rule(*existing(torch.ops.torch_nn, "_linear_cross_entropy_batch_chunked"), verbatim=True)
-def reduced(math: Math, *arguments: Any) -> list[Any]:
-    loss = Definition(_unfused, arguments[:8])
-    return [loss, *[math.no_value("has no rule for its gradients")] * 3]
+def _definition(given: Arguments) -> Definition:
+    tensors = tuple(given[name] for name in ("input", "linear_weight", "linear_bias", "target"))
+    options = {name: given[name] for name in _OPTIONS if name in given}
+    return Definition(_unfused, tensors, {"reduction": "none"} | options)
 
 
-@rule(
-    *existing(torch.ops.torch_nn, "_linear_cross_entropy_batch_chunked_no_reduction"), verbatim=True
-)
-def unreduced(math: Math, *arguments: Any) -> Any:
-    settings = ("none", arguments[5], 0.0)
-    return Definition(_unfused, (*arguments[:5], *settings))
+@rule(*existing(torch.ops.torch_nn, "_linear_cross_entropy_batch_chunked"))
+def reduced(math: Math, **given: Any) -> list[Any]:
+    return [_definition(given), *[math.no_value("has no rule for its gradients")] * 3]
+
+
+@rule(*existing(torch.ops.torch_nn, "_linear_cross_entropy_batch_chunked_no_reduction"))
+def unreduced(math: Math, **given: Any) -> Definition:
+    return _definition(given)

@@ -12,6 +12,7 @@ from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import Box, Piece, in_blocks, labelled
 from accuracy.oracle.rules.table import aten, existing, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Discrete, Value
 
 #: torch's kernels interleave the nibbles of at most this many rows of a weight.
@@ -19,7 +20,9 @@ _PACKED_ROWS = 64
 _INT4_AXES = labelled("self: m _, mat2: n ..., qScaleAndZeros: _ n _ -> m n")
 
 
-@rule(aten._int_mm, product=True, integers=True, axes=labelled("self: m _, mat2: _ n -> m n"))
+@rule(
+    aten._int_mm, traits=Trait.PRODUCT, integers=True, axes=labelled("self: m _, mat2: _ n -> m n")
+)
 def int_mm(math: Math, a: Any, b: Any) -> Value | Discrete:
     """Sums of int8 products are exact in float64. Those beyond int32 are left unknown."""
     if not (isinstance(a, Discrete) and isinstance(b, Discrete)):
@@ -31,7 +34,7 @@ def int_mm(math: Math, a: Any, b: Any) -> Value | Discrete:
 
 @rule(
     aten._weight_int8pack_mm,
-    product=True,
+    traits=Trait.PRODUCT,
     axes=labelled("self: m _, mat2: n _, scales: n -> m n"),
 )
 def int8_weights(math: Math, x: Value, weight: Value, scales: Value) -> Value:
@@ -68,7 +71,7 @@ def _cut_int4(step: Step, place: int, box: Box) -> Piece:
 
 @rule(
     *existing(aten, "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"),
-    product=True,
+    traits=Trait.PRODUCT,
     axes=_cut_int4,
 )
 def int4_weights(math: Math, x: Value, packed: Tensor, group: int, parameters: Value) -> Value:

@@ -23,6 +23,7 @@ from accuracy.oracle.rules.axes import (
 )
 from accuracy.oracle.rules.stages import MEAN, NONE, by_terms
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Value
 
 # binary_cross_entropy documents this floor on its logarithms.
@@ -48,7 +49,7 @@ def _weighted(math: Math, weight: Value, term: Value) -> Value:
     return math.stored(math.where(math.equal(weight, 0) & math.isinf(term), 0.0, weight * term))
 
 
-@_of_terms(aten.mse_loss)
+@_of_terms(aten.mse_loss, traits=Trait.CONTRASTS)
 def mse(math: Math, x: Value, target: Value, reduction: int) -> Value:
     return _reduced(math, math.square(math.stored(x - target)), reduction)
 
@@ -126,7 +127,8 @@ def _nll_axes(step: Step, arguments: Arguments) -> str | None:
 
 def _nll_by_rows(step: Step) -> list[Step]:
     """Each row's loss, and then their total and their weight, which needs no scores."""
-    x, target, weight, reduction, ignored = step.args
+    names = ("self", "target", "weight", "reduction", "ignore_index")
+    x, target, weight, reduction, ignored = map(arguments_of(step).__getitem__, names)
     if reduction == NONE or len(x.shape) < 2:
         return [step]
     total, mass = step.outputs

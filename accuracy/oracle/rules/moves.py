@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,29 +24,36 @@ from accuracy.oracle.rules.axes import (
     with_margins,
 )
 from accuracy.oracle.rules.table import aten, existing, pointwise, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 #: Operators that move their first argument, by how they can be cut.
 _OF_FIRST = {
-    reshaped: "reshape view _unsafe_view view_copy squeeze squeeze_copy unsqueeze unsqueeze_copy",
     permuted: "permute permute_copy transpose transpose_copy t t_copy",
     expanded: "expand expand_copy",
     sliced: "slice slice_copy",
     selected: "select select_copy",
     triangular: "tril triu",
     padded: "slice_backward select_backward",
-    along: "flip roll cat stack gather slice_scatter select_scatter",
-    labelled("weight: _ d, indices: ... -> ... d"): "embedding",
-    indexed: "index_select",
+    along: "flip roll cat stack slice_scatter select_scatter",
     with_margins: """
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
         replication_pad3d
     """,
     None: """
         narrow_copy diagonal diagonal_copy unfold unfold_copy rot90 repeat diag_embed block_diag
-        _chunk_cat pixel_shuffle pixel_unshuffle channel_shuffle index _unsafe_index take
-        masked_select diagonal_backward masked_scatter_backward diagonal_scatter masked_scatter
+        _chunk_cat pixel_shuffle pixel_unshuffle channel_shuffle masked_select diagonal_backward
+        masked_scatter_backward diagonal_scatter masked_scatter
     """,
+}
+_RESHAPES = {
+    reshaped: "reshape view _unsafe_view view_copy squeeze squeeze_copy unsqueeze unsqueeze_copy"
+}
+_LOOKUPS = {
+    along: "gather",
+    labelled("weight: _ d, indices: ... -> ... d"): "embedding",
+    indexed: "index_select",
+    None: "index _unsafe_index take",
 }
 _SPLITS = {
     along: """
@@ -90,9 +97,15 @@ def split(math: Math, *args: Any, **kwargs: Any) -> list[Value]:
     return [x.move(lambda t, piece=piece: mover(t)[piece]) for piece in math.step.slots]  # type: ignore[misc]
 
 
-for _table, _meaning in ((_OF_FIRST, move), (_SPLITS, split)):
-    for _axes, _names in _table.items():
-        rule(*existing(aten, *_names.split()), moves=True, verbatim=True, axes=_axes)(_meaning)
+def _register(table: Mapping[Any, str], meaning: Callable[..., Any], traits: Trait) -> None:
+    for axes, names in table.items():
+        rule(*existing(aten, *names.split()), traits=traits, verbatim=True, axes=axes)(meaning)
+
+
+_register(_OF_FIRST, move, Trait.MOVES)
+_register(_RESHAPES, move, Trait.MOVES | Trait.RESHAPES)
+_register(_LOOKUPS, move, Trait.MOVES | Trait.LOOKS_UP)
+_register(_SPLITS, split, Trait.MOVES)
 
 
 @pointwise(
@@ -102,7 +115,7 @@ for _table, _meaning in ((_OF_FIRST, move), (_SPLITS, split)):
     aten.alias,
     aten.alias_copy,
     aten.lift_fresh_copy,
-    moves=True,
+    traits=Trait.MOVES | Trait.RESHAPES,
 )
 def identity(math: Math, x: Value) -> Value:
     return x
@@ -127,7 +140,7 @@ def adjoint(math: Math, gradient: Value, origin: Tensor, shape: Sequence[int]) -
     return sums.reshape(*shape)
 
 
-@rule(aten.im2col, moves=True)
+@rule(aten.im2col, traits=Trait.MOVES)
 def im2col(math: Math, x: Value, *geometry: Any) -> Value:
     return take_from(x, origins(lambda t: aten.im2col(t, *geometry), x.shape))
 
@@ -159,7 +172,7 @@ def _strided(x: Tensor, strides: Sequence[int]) -> Tensor:
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
-@rule(aten.as_strided_copy, moves=True)
+@rule(aten.as_strided_copy, traits=Trait.MOVES)
 def as_strided_copy(
     math: Math, x: Value, size: list[int], stride: list[int], offset: int | None
 ) -> Value:
@@ -174,7 +187,7 @@ def as_strided_copy(
     )
 
 
-@rule(aten.as_strided_scatter, moves=True)
+@rule(aten.as_strided_scatter, traits=Trait.MOVES)
 def as_strided_scatter(math: Math, x: Value, source: Value, *view: Any) -> Value:
     strides = math.step.outputs[0].strides
     return math.move(
@@ -182,7 +195,7 @@ def as_strided_scatter(math: Math, x: Value, source: Value, *view: Any) -> Value
     )
 
 
-@rule(aten.constant_pad_nd, moves=True, axes=with_margins)
+@rule(aten.constant_pad_nd, traits=Trait.MOVES, axes=with_margins)
 def constant_pad(math: Math, x: Value, padding: list[int], fill: Value) -> Value:
     def pad(t: Tensor, value: Tensor) -> Tensor:
         inside = aten.constant_pad_nd(torch.ones_like(t, dtype=torch.bool), padding)
@@ -191,12 +204,12 @@ def constant_pad(math: Math, x: Value, padding: list[int], fill: Value) -> Value
     return math.move(pad, x, fill)
 
 
-@rule(aten.index_fill, moves=True)
+@rule(aten.index_fill, traits=Trait.MOVES)
 def index_fill(math: Math, x: Value, dim: int, index: Tensor, fill: Value) -> Value:
     return math.where(torch.zeros(x.shape, dtype=torch.bool).index_fill(dim, index, True), fill, x)
 
 
-@pointwise(aten.where.self, integers=True)
+@pointwise(aten.where.self, traits=Trait.SELECTS, integers=True)
 def where(math: Math, condition: Discrete, a: Any, b: Any) -> Value | Discrete:
     """A doubt about an integer that is not chosen is no doubt about the result."""
     if not (isinstance(a, Discrete) and isinstance(b, Discrete)):
@@ -207,16 +220,16 @@ def where(math: Math, condition: Discrete, a: Any, b: Any) -> Value | Discrete:
     return Discrete(chosen, condition.doubt | torch.where(condition.tensor, a.doubt, b.doubt))
 
 
-@pointwise(aten.masked_fill)
+@pointwise(aten.masked_fill, traits=Trait.SELECTS)
 def masked_fill(math: Math, x: Value, mask: Discrete, fill: Value) -> Value:
     return math.where(mask, fill, x)
 
 
-@rule(aten.view_as_real, aten.view_as_real_copy, moves=True)
+@rule(aten.view_as_real, aten.view_as_real_copy, traits=Trait.MOVES)
 def view_as_real(math: Math, z: Value) -> Value:
     return math.stack([z.real, z.imag], -1)
 
 
-@rule(aten.view_as_complex, aten.view_as_complex_copy, moves=True)
+@rule(aten.view_as_complex, aten.view_as_complex_copy, traits=Trait.MOVES)
 def view_as_complex(math: Math, x: Value) -> Value:
     return Complex(x[..., 0], x[..., 1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -13,7 +14,10 @@ from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import Arguments, Box, Piece, labelled, shape_of
 from accuracy.oracle.rules.reductions import squared_size, vector_norm
 from accuracy.oracle.rules.table import aten, existing, fusible, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Value
+
+_normalising = functools.partial(rule, traits=Trait.NORMALISES)
 
 
 def _moments(math: Math, x: Value, dims: list[int]) -> tuple[Value, Value, Value]:
@@ -76,7 +80,7 @@ def _row_axes(step: Step, arguments: Arguments) -> str:
     return f"{read}, bias: {columns} -> {rows}, {rows}, {rows}"
 
 
-@rule(aten.native_layer_norm, axes=labelled(_row_axes))
+@_normalising(aten.native_layer_norm, axes=labelled(_row_axes))
 def layer_norm(
     math: Math, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
 ) -> Any:
@@ -114,10 +118,10 @@ def layer_norm_backward(
 def _by_batch(step: Step, place: int, box: Box) -> Piece:
     piece = labelled("input: b ..., weight: _, bias: _ -> b ..., b _, b _")(step, place, box)
     batch = shape_of(piece.operands[0] or ())[0]
-    return replace(piece, call=lambda *args: (step.op, (*args[:3], batch, *args[4:])))
+    return replace(piece, changes={"N": batch})
 
 
-@rule(aten.native_group_norm, axes=_by_batch)
+@_normalising(aten.native_group_norm, axes=_by_batch)
 def group_norm(math: Math, x: Value, weight: Value | None, bias: Value | None, *sizes: Any) -> Any:
     batch, channels, area, groups, eps = sizes
     rows = x.reshape(batch, groups, channels // groups * area)
@@ -126,11 +130,19 @@ def group_norm(math: Math, x: Value, weight: Value | None, bias: Value | None, *
     return _like_outputs(math, result.reshape(*x.shape), mean, scale)
 
 
+@_normalising(aten._native_batch_norm_legit_functional)
 def _batch_norm(
-    math: Math, x: Value, parameters: list[Any], training: bool, momentum: float, eps: float
+    math: Math,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> list[Value]:
     """The result, the statistics that it used, and the new running ones."""
-    weight, bias, running_mean, running_variance = parameters
     flat, running = x.reshape(*x.shape[:2], prod(x.shape[2:])), []
     if training:
         mean, centred, variance = _moments(math, flat, [0, 2])
@@ -157,7 +169,7 @@ def _batch_norm_axes(step: Step, arguments: Arguments) -> str:
     return f"input: {x}, {', '.join(vectors)} -> {x}, c, c"
 
 
-@rule(
+@_normalising(
     aten.native_batch_norm,
     aten._native_batch_norm_legit.default,
     aten.cudnn_batch_norm,
@@ -165,31 +177,27 @@ def _batch_norm_axes(step: Step, arguments: Arguments) -> str:
     axes=labelled(_batch_norm_axes),
 )
 def batch_norm(math: Math, x: Value, *arguments: Any) -> list[Any]:
-    return _like_outputs(math, *_batch_norm(math, x, list(arguments[:4]), *arguments[4:])[:3])
+    return _like_outputs(math, *_batch_norm(math, x, *arguments)[:3])
 
 
-@rule(aten._native_batch_norm_legit.no_stats)
+@_normalising(aten._native_batch_norm_legit.no_stats)
 def batch_norm_without_statistics(
     math: Math, x: Value, weight: Any, bias: Any, *settings: Any
 ) -> list[Any]:
     return batch_norm(math, x, weight, bias, None, None, *settings)
 
 
-@rule(
+@_normalising(
     aten._native_batch_norm_legit_no_training,
     aten._batch_norm_no_update,
     axes=labelled(_batch_norm_axes),
 )
 def batch_norm_in_evaluation(math: Math, x: Value, *arguments: Any) -> list[Any]:
-    return batch_norm(math, x, *arguments[:4], False, *arguments[4:])
+    *parameters, momentum, eps = arguments
+    return batch_norm(math, x, *parameters, False, momentum, eps)
 
 
-@rule(aten._native_batch_norm_legit_functional)
-def running_statistics(math: Math, x: Value, *arguments: Any) -> list[Value]:
-    return _batch_norm(math, x, list(arguments[:4]), *arguments[4:])
-
-
-@rule(*existing(aten, "_fused_rms_norm"), axes=labelled(_row_axes))
+@_normalising(*existing(aten, "_fused_rms_norm"), axes=labelled(_row_axes))
 def rms_norm(
     math: Math, x: Value, shape: list[int], weight: Value | None, eps: float | None
 ) -> Any:

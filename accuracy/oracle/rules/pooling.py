@@ -128,8 +128,10 @@ def _largest(math: Math, x: Value, windows: Windows) -> tuple[Value, Discrete | 
 
 
 @pooling(*_family("max_pool{}d_with_indices"))
-def max_pool(math: Math, x: Value, *settings: Any) -> Any:
-    axes = _axes(math, math.step.outputs[0].shape, *settings[:4])
+def max_pool(
+    math: Math, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, **_: Any
+) -> Any:
+    axes = _axes(math, math.step.outputs[0].shape, kernel, stride, padding, dilation)
     return _largest(math, x, Windows.of(x.shape[-len(axes) :], axes))
 
 
@@ -146,8 +148,8 @@ def _flat_places(math: Math, indices: Tensor, shape: torch.Size) -> Tensor:
 
 
 @pooling(*_family("max_pool{}d_with_indices_backward"), *_family("adaptive_max_pool{}d_backward"))
-def max_pool_backward(math: Math, gradient: Value, x: Value, *settings: Any) -> Value:
-    return adjoint(math, gradient, _flat_places(math, settings[-1].decided(), x.shape) + 1, x.shape)
+def max_pool_backward(math: Math, gradient: Value, x: Value, *, indices: Tensor, **_: Any) -> Value:
+    return adjoint(math, gradient, _flat_places(math, indices, x.shape) + 1, x.shape)
 
 
 @rule(*_family("max_unpool{}d"))

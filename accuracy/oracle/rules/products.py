@@ -9,11 +9,12 @@ from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.algebraic import scaled
 from accuracy.oracle.rules.axes import labelled
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Operand, Value
 
 
-def _product(*ops: Any, axes: str) -> Any:
-    return rule(*ops, product=True, axes=labelled(axes))
+def _product(*ops: Any, axes: str, traits: Trait = Trait.NONE) -> Any:
+    return rule(*ops, traits=Trait.PRODUCT | traits, axes=labelled(axes))
 
 
 _UPDATE = "self: ... m n, mat1: m _, mat2: _ n, batch1: ... m _, batch2: ... _ n -> ... m n"
@@ -29,12 +30,12 @@ def mv(math: Math, a: Value, x: Value) -> Value:
     return (a @ x.unsqueeze(-1)).squeeze(-1)
 
 
-@rule(aten.dot)
+@rule(aten.dot, traits=Trait.REDUCTION)
 def dot(math: Math, a: Value, b: Value) -> Value:
     return math.sum(a * b)
 
 
-@rule(aten.vdot)
+@rule(aten.vdot, traits=Trait.REDUCTION)
 def vdot(math: Math, a: Value, b: Value) -> Value:
     return math.sum(a.conj() * b)
 
@@ -48,7 +49,7 @@ def _update(math: Math, x: Value, product: Value, beta: Operand = 1, alpha: Oper
     return product + (term if term is x else math.stored(term))
 
 
-@_product(aten.addmm, aten.baddbmm, axes=_UPDATE)
+@_product(aten.addmm, aten.baddbmm, axes=_UPDATE, traits=Trait.UPDATES)
 def addmm(math: Math, x: Value, a: Value, b: Value, **factors: Any) -> Value:
     return _update(math, x, a @ b, **factors)
 
@@ -62,12 +63,12 @@ def addmm_activation(
     return gelu(math, result, form) if use_gelu else math.maximum(result, 0.0)
 
 
-@_product(aten.addbmm, axes="self: m n, batch1: m _, batch2: _ n -> m n")
+@_product(aten.addbmm, axes="self: m n, batch1: m _, batch2: _ n -> m n", traits=Trait.UPDATES)
 def addbmm(math: Math, x: Value, a: Value, b: Value, **factors: Any) -> Value:
     return _update(math, x, math.sum(math.stored(a @ b), 0), **factors)
 
 
-@_product(aten.addmv, axes="self: m, mat: m _, vec: _ -> m")
+@_product(aten.addmv, axes="self: m, mat: m _, vec: _ -> m", traits=Trait.UPDATES)
 def addmv(math: Math, x: Value, a: Value, vector: Value, **factors: Any) -> Value:
     return _update(math, x, mv(math, a, vector), **factors)
 

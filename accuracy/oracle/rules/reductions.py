@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from math import inf, prod
 from typing import Any
@@ -14,31 +15,34 @@ from accuracy.oracle.rules.casts import cast
 from accuracy.oracle.rules.elementary import logaddexp
 from accuracy.oracle.rules.stages import in_stages
 from accuracy.oracle.rules.table import aten, existing, fusible, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Complex, Discrete, Value
 
 DType = torch.dtype | None
 
+_reduction = functools.partial(rule, traits=Trait.REDUCTION, axes=along)
 
-@rule(aten.sum, axes=along, split=in_stages(aten.sum.dim_IntList))
+
+@_reduction(aten.sum, split=in_stages(aten.sum.dim_IntList))
 def total(
     math: Math, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
 ) -> Value:
     return math.sum(cast(math, x, dtype), dim, keepdim)
 
 
-@rule(aten.nansum, axes=along)
+@_reduction(aten.nansum)
 def nansum(math: Math, x: Value, dim: Dims, keepdim: bool, *, dtype: DType = None) -> Value:
     return total(math, math.where(math.isnan(x), 0.0, x), dim, keepdim, dtype=dtype)
 
 
-@rule(aten.mean, axes=along, split=in_stages(aten.mean.dim))
+@_reduction(aten.mean, split=in_stages(aten.mean.dim))
 def mean(
     math: Math, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
 ) -> Value:
     return math.mean(cast(math, x, dtype), dim, keepdim)
 
 
-@rule(aten.prod, axes=along)
+@rule(aten.prod, traits=Trait.RUNNING_PRODUCT | Trait.NEVER_CANCELS, axes=along)
 def product(
     math: Math, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
 ) -> Value:
@@ -84,7 +88,7 @@ def squared_size(math: Math, x: Value) -> Value:
     return math.square(x.real) + math.square(x.imag) if isinstance(x, Complex) else x * x
 
 
-@rule(aten.var_mean.correction, axes=along)
+@_reduction(aten.var_mean.correction)
 def var_mean(
     math: Math, x: Value, dim: Dims, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
@@ -95,24 +99,28 @@ def var_mean(
     return variance, centre.reshape(*variance.shape)
 
 
-@rule(aten.std_mean.correction, axes=along)
+@_reduction(aten.std_mean.correction)
 def std_mean(math: Math, x: Value, dim: Dims, **options: Any) -> tuple[Value, Value]:
     variance, centre = var_mean(math, x, dim, **options)
     return math.sqrt(variance), centre
 
 
-@rule(aten.var.correction, axes=along)
+@_reduction(aten.var.correction)
 def var(math: Math, x: Value, dim: Dims, **options: Any) -> Value:
     return var_mean(math, x, dim, **options)[0]
 
 
-@rule(aten.std.correction, axes=along)
+@_reduction(aten.std.correction)
 def std(math: Math, x: Value, dim: Dims, **options: Any) -> Value:
     return std_mean(math, x, dim, **options)[0]
 
 
 @rule(
-    aten.linalg_vector_norm, aten.norm, axes=along, split=in_stages(aten.linalg_vector_norm.default)
+    aten.linalg_vector_norm,
+    aten.norm,
+    traits=Trait.REDUCTION | Trait.NEVER_CANCELS,
+    axes=along,
+    split=in_stages(aten.linalg_vector_norm.default),
 )
 def vector_norm(
     math: Math, x: Value, order: float | None = 2, dim: Dims = None, keepdim: bool = False
@@ -132,7 +140,7 @@ def power_sum(math: Math, x: Value, order: float, dim: Dims, keepdim: bool) -> V
     return math.sum(abs(x) ** order, dim, keepdim)
 
 
-@rule(aten.dist)
+@rule(aten.dist, traits=Trait.CONTRASTS)
 def dist(math: Math, a: Value, b: Value, order: float) -> Value:
     return vector_norm(math, math.stored(a - b), order)
 
@@ -146,7 +154,7 @@ def renorm(math: Math, x: Value, order: float, dim: int, largest: Value) -> Valu
     return math.where(norm > largest, x * math.stored(largest / (norm + 1e-7)), x)
 
 
-@rule(aten.cumsum, axes=along)
+@_reduction(aten.cumsum)
 def cumsum(math: Math, x: Value, dim: int, *, dtype: DType = None) -> Value:
     return math.cumsum(cast(math, x, dtype), dim)
 
@@ -162,7 +170,7 @@ def scan(math: Math, combine: Callable[[Value, Value], Value], x: Value, dim: in
     return x.movedim(-1, dim)
 
 
-@rule(aten.cumprod, axes=along)
+@rule(aten.cumprod, traits=Trait.RUNNING_PRODUCT | Trait.NEVER_CANCELS, axes=along)
 def cumprod(math: Math, x: Value, dim: int, *, dtype: DType = None) -> Value:
     return scan(math, lambda a, b: a * b, cast(math, x, dtype), dim)
 
@@ -175,7 +183,7 @@ def logcumsumexp(math: Math, x: Value, dim: int) -> Value:
     return scan(math, lambda a, b: logaddexp(math, a, b), x, dim)
 
 
-@rule(aten.logsumexp, axes=along, split=in_stages(aten.logsumexp.default))
+@_reduction(aten.logsumexp, split=in_stages(aten.logsumexp.default))
 def logsumexp(math: Math, x: Value, dim: Dims, keepdim: bool = False) -> Value:
     peak = math.amax(x.real, dim, True)
     peak = math.where(math.isinf(peak), 0.0, peak)
@@ -204,22 +212,22 @@ def _by_rows(x: Value, dim: int, of_rows: Callable[[Value], list[Value]]) -> Val
     return of_rows(x.movedim(dim, -1))[0].movedim(-1, dim)
 
 
-@rule(aten._softmax, axes=along)
+@rule(aten._softmax, traits=Trait.SOFTMAX | Trait.NORMALISES, axes=along)
 def softmax(math: Math, x: Value, dim: int, half_to_float: bool = False) -> Value:
     return _by_rows(x, dim, lambda rows: softmax_of_rows(math, rows, False))
 
 
-@rule(aten._safe_softmax, axes=along)
+@rule(aten._safe_softmax, traits=Trait.SOFTMAX | Trait.NORMALISES, axes=along)
 def safe_softmax(math: Math, x: Value, dim: int) -> Value:
     return _by_rows(x, dim, lambda rows: softmax_of_rows(math, rows, True))
 
 
-@rule(aten._log_softmax, axes=along)
+@rule(aten._log_softmax, traits=Trait.NORMALISES, axes=along)
 def log_softmax(math: Math, x: Value, dim: int, half_to_float: bool = False) -> Value:
     return _by_rows(x, dim, lambda rows: log_softmax_of_rows(math, rows))
 
 
-@rule(aten._softmax_backward_data, axes=along)
+@rule(aten._softmax_backward_data, traits=Trait.SOFTMAX_GRADIENT, axes=along)
 def softmax_backward(math: Math, gradient: Value, y: Value, dim: int, dtype_of_input: Any) -> Value:
     weighted = math.stored(gradient * y)
     return weighted - math.stored(y * math.sum(weighted, dim, True))

@@ -15,6 +15,7 @@ from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import labelled
 from accuracy.oracle.rules.moves import adjoint, take_from
 from accuracy.oracle.rules.table import aten, existing, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Value
 from accuracy.oracle.rules.windows import Windows
 
@@ -38,7 +39,7 @@ def _nearest_origins(math: Math, shape: Any, size: list[int], scales: Any) -> Te
     return origin
 
 
-@rule(*(getattr(aten, name).default for name in _NEAREST), moves=True, axes=_BY_PLANE)
+@rule(*(getattr(aten, name).default for name in _NEAREST), traits=Trait.MOVES, axes=_BY_PLANE)
 def nearest(math: Math, x: Value, size: list[int], *scales: Any) -> Value:
     return take_from(x, _nearest_origins(math, x.shape, size, scales))
 

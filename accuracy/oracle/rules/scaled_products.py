@@ -17,6 +17,7 @@ from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import Box, Piece, arguments_of, by_labels, in_blocks, uncut
 from accuracy.oracle.rules.scalings import TILE, Scaling, scalings
 from accuracy.oracle.rules.table import aten, exact_tensor, existing, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Discrete, Value
 
 
@@ -54,11 +55,6 @@ def _values(math: Math, x: Value | Discrete) -> Value:
         return x
     unsure = None if x.unsure is None else x.doubt.repeat_interleave(2, -1)
     return math.forget(math.lift(unpack(x.tensor).to(torch.float8_e4m3fn)), unsure)
-
-
-def _named(math: Math, args: Any, kwargs: Any) -> dict[str, Any]:
-    recorded = arguments_of(math.step)
-    return {**recorded, **dict(zip(recorded, args, strict=False)), **kwargs}
 
 
 def _factor(math: Math, given: dict[str, Any], side: str) -> _Factor:
@@ -125,9 +121,8 @@ def _cut(step: Step, place: int, box: Box) -> Piece:
     return by_labels(step, place, in_blocks(box, units, (rows, columns)), operands, [[0, 1]])
 
 
-@rule(*existing(aten, "_scaled_mm", "_scaled_mm_v2"), product=True, verbatim=True, axes=_cut)
-def scaled_mm(math: Math, *args: Any, **kwargs: Any) -> Value:
-    given = _named(math, args, kwargs)
+@rule(*existing(aten, "_scaled_mm", "_scaled_mm_v2"), traits=Trait.PRODUCT, axes=_cut)
+def scaled_mm(math: Math, **given: Any) -> Value:
     total = _product(_factor(math, given, "a"), _factor(math, given, "b"))
     return _finished(math, total, given)
 
@@ -176,13 +171,11 @@ def _cut_groups(step: Step, place: int, box: Box) -> Piece:
 
 @rule(
     *existing(aten, "_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
-    product=True,
-    verbatim=True,
+    traits=Trait.PRODUCT,
     axes=_cut_groups,
 )
-def grouped_mm(math: Math, *args: Any, **kwargs: Any) -> Value:
+def grouped_mm(math: Math, **given: Any) -> Value:
     """`offs` ends each group in the factors that are no stacks: along the terms if neither is."""
-    given = _named(math, args, kwargs)
     a, b = _factor(math, given, "a"), _factor(math, given, "b")
     ends = [] if given["offs"] is None else exact_tensor(math, given["offs"]).tolist()
     spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))

@@ -14,6 +14,7 @@ from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.rules.algebra import Math, reduced_dims
 from accuracy.oracle.rules.ranking import certain, rank
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Discrete, Operand, Value
 
 
@@ -189,7 +190,7 @@ def _axes(x: Value, bins: Sequence[int | Value], ends: Sequence[float] | None) -
     ]
 
 
-@rule(aten.histc)
+@rule(aten.histc, traits=Trait.STEPPED)
 def histc(math: Math, x: Value, bins: int, low: float, high: float) -> Value:
     axis = _Axis.even(x.reshape(-1), bins, None if low == high else (low, high), 1.0)
     return _histogram(math, [axis], None, False)

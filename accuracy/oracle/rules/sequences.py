@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Value
 
 
@@ -43,20 +44,29 @@ def _unrolled(
 
 
 @rule(aten.mkldnn_rnn_layer, switched_by="rnn")
-def lstm_layer(math: Math, x: Value, *arguments: Any) -> list[Any]:
-    moments = _unrolled(math, x, arguments[:6], reverse=arguments[6], has_biases=arguments[11])
+def lstm_layer(math: Math, x: Value, *, reverse: bool, has_biases: bool, **given: Any) -> list[Any]:
+    names = ("weight0", "weight1", "weight2", "weight3", "hx_", "cx_")
+    moments = _unrolled(math, x, [given[name] for name in names], reverse, has_biases)
     outputs = [moment.after.hidden for moment in sorted(moments, key=lambda moment: moment.time)]
     # The workspace is scratch memory for the gradient, whose rule does not read it.
     return [math.stack(outputs), *moments[-1].after, 0]
 
 
-@rule(aten.mkldnn_rnn_layer_backward, resumes=True, switched_by="rnn")
-def lstm_layer_backward(math: Math, x: Value, *arguments: Any) -> list[Any]:
-    input_weight, state_weight = arguments[:2]
-    moments = _unrolled(math, x, arguments[:6], reverse=arguments[12], has_biases=arguments[16])
+@rule(aten.mkldnn_rnn_layer_backward, traits=Trait.RESUMES, switched_by="rnn")
+def lstm_layer_backward(
+    math: Math, x: Value, *, reverse: bool, has_biases: bool, **given: Any
+) -> list[Any]:
+    names = ("weight1", "weight2", "weight3", "weight4", "hx_", "cx_tmp")
+    moments = _unrolled(math, x, [given[name] for name in names], reverse, has_biases)
+    input_weight, state_weight, to_outputs = (
+        given["weight1"],
+        given["weight2"],
+        given["grad_output"],
+    )
     zero = math.full(moments[0].after.cell.shape, 0.0)
-    to_outputs = arguments[9]
-    to_hidden, to_cell = (zero if g is None else g.reshape(*zero.shape) for g in arguments[10:12])
+    to_hidden, to_cell = (
+        zero if g is None else g.reshape(*zero.shape) for g in (given["grad_hy"], given["grad_cy"])
+    )
     to_raw, hiddens = {}, {}
     for time, before, (write, keep, new, show), after in reversed(moments):
         to_hidden = to_hidden if to_outputs is None else to_hidden + to_outputs[time]
@@ -71,7 +81,7 @@ def lstm_layer_backward(math: Math, x: Value, *arguments: Any) -> list[Any]:
         to_raw[time], hiddens[time] = math.stored(math.cat(by_gate, -1)), before.hidden
         to_hidden, to_cell = math.stored(to_raw[time] @ state_weight), to_cell * keep
     raw, hidden = (math.cat([y[time] for time in sorted(y)]) for y in (to_raw, hiddens))
-    to_bias = math.sum(raw, 0) if arguments[16] else 0.0
+    to_bias = math.sum(raw, 0) if has_biases else 0.0
     return [
         (raw @ input_weight).reshape(*x.shape),
         raw.mT @ x.reshape(-1, x.shape[-1]),

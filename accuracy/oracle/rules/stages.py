@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 
-from accuracy import internals
 from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.algebra import reduced_dims
-from accuracy.oracle.rules.axes import arguments_of
+from accuracy.oracle.rules.axes import arguments_of, restated
 from accuracy.oracle.rules.table import aten
 
 #: A reduction of more terms is grouped until it has this many.
@@ -74,6 +73,4 @@ def by_terms(step: Step) -> list[Step]:
     terms = _with_shape(result, shape)
     op = aten.mean.dim if arguments["reduction"] == MEAN else aten.sum.dim_IntList
     total = in_stages(op)(replace(step, op=op, args=(terms, None), kwargs={}))
-    names = [parameter.name for parameter in internals.schema(step.op).arguments]
-    args = tuple(NONE if name == "reduction" else arguments[name] for name in names)
-    return [replace(step, args=args, kwargs={}, outputs=(terms,)), *total]
+    return [replace(restated(step, {"reduction": NONE}), outputs=(terms,)), *total]

@@ -1,7 +1,8 @@
 """The rule table, and how a step's arguments reach a rule.
 
 A rule takes a `Math` and then the operator's arguments in the order of its schema, with defaults
-filled in. Its annotations say what it wants:
+filled in. Those after its last positional parameter come by the schema's names, and it takes the
+ones that it has no use for as `**_`. Its annotations say what it wants:
 
 - `Value` (also in a list, or with `| None`): tensors and numbers alike, as exact values;
 - `Operand`: tensors as values, but Python numbers as they are;
@@ -21,6 +22,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -29,6 +31,7 @@ from torch import Tensor
 from accuracy import internals
 from accuracy.oracle.program import Ref, Step, collect, substitute
 from accuracy.oracle.rules.algebra import Math
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Complex, Discrete, Real, Value
 
 if TYPE_CHECKING:
@@ -58,25 +61,15 @@ class Rule:
     function: Callable[..., Any]
     #: Each result element depends on the matching operand elements, whatever their shapes.
     pointwise: bool = False
-    moves: bool = False
+    traits: Trait = Trait.NONE
     #: It also runs on integers alone, which ATen otherwise computes, so that ties are seen.
     integers: bool = False
     #: It takes its arguments as the caller wrote them.
     verbatim: bool = False
     #: The function's limits in its first argument, where its formula gives NaN.
     limits: Mapping[float, float] = field(default_factory=dict)
-    #: It is a product of matrices at heart, as convolution and attention are.
-    product: bool = False
     #: The family of PyTorch's precision switches that governs it, where that is not "matmul".
     switched_by: str = ""
-    #: It adds or subtracts two terms, so a chain of such steps may go in any order.
-    adds: bool = False
-    #: It rounds each element to one of a few values. Its inner roundings may decide to which.
-    decides: bool = False
-    #: A sound kernel rounds nothing but its result, however much the formula cancels.
-    rounds_once: bool = False
-    #: It reads tensors that a forward step kept in its operands' dtype, whatever its own is.
-    resumes: bool = False
     #: How a step can be cut; see `axes.py`. A pointwise rule needs none, and others stay whole.
     axes: Axes | None = None
     #: For a step that sums up its rows at the end: steps that give its outputs, and can be cut.
@@ -89,6 +82,15 @@ class Rule:
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
+
+    @functools.cached_property
+    def _positional_count(self) -> float:
+        code = inspect.getfullargspec(self.function)
+        return inf if code.varargs else len(code.args) - 1
+
+    @property
+    def product(self) -> bool:
+        return Trait.PRODUCT in self.traits
 
     def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:
@@ -112,7 +114,8 @@ class Rule:
     def _with_defaults(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        positional, named = [], {}
+        positional: list[Any] = []
+        named = {}
         for place, parameter in enumerate(internals.schema(op).arguments):
             value = (
                 args[place]
@@ -121,7 +124,7 @@ class Rule:
             )
             if parameter.name in _IGNORED and parameter.name not in self.signature.parameters:
                 continue
-            if parameter.kwarg_only:
+            if parameter.kwarg_only or len(positional) >= self._positional_count:
                 named[parameter.name] = value
             else:
                 positional.append(value)
@@ -188,14 +191,14 @@ def fusible(function: F) -> F:
     return cast(F, run)
 
 
-def formulas(table: Mapping[Any, Callable[..., Any]], **traits: Any) -> None:
+def formulas(table: Mapping[Any, Callable[..., Any]], traits: Trait = Trait.NONE) -> None:
     """Elementwise rules that take all their arguments as values."""
     for op, formula in table.items():
 
         def of_values(math: Math, *operands: Value, formula: Any = formula) -> Any:
             return formula(math, *operands)
 
-        pointwise(op, **traits)(of_values)
+        pointwise(op, traits=traits)(of_values)
 
 
 def existing(namespace: Any, *names: str) -> list[Any]:

@@ -11,8 +11,17 @@ import torch
 from torch import Tensor
 
 from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
-from accuracy.oracle.rules import find_rule
-from accuracy.oracle.rules.axes import Box, Piece, elementwise, index_of, shape_of, uncut, whole
+from accuracy.oracle.rules import Trait, find_rule, has_trait
+from accuracy.oracle.rules.axes import (
+    Box,
+    Piece,
+    elementwise,
+    index_of,
+    restated,
+    shape_of,
+    uncut,
+    whole,
+)
 
 aten = torch.ops.aten
 
@@ -73,9 +82,8 @@ class Walk:
         if step.moves:
             self.read = max(self.read, size)
             return
-        rule = find_rule(step.op)
         size = max(size, _held(step, piece, streamed=streamed))
-        if not (rule and rule.product):  # a product only reads its factors
+        if not has_trait(step, Trait.PRODUCT):  # a product only reads its factors
             size = max(size, 0, *(count(box) for box in piece.operands if box is not None))
         self.work += size
         if size > self.computed:
@@ -164,31 +172,21 @@ class _Builder:
             box = next(read)
             return None if box is None else self.part(ref, box)
 
-        op, (args, kwargs) = step.op, substitute((step.args, step.kwargs), Ref, operand)
+        args, kwargs = substitute((step.args, step.kwargs), Ref, operand)
         made = [
             (slot, ref, box)
             for slot, ref, box in zip(step.slots, step.outputs, piece.outputs, strict=True)
             if box is not None
         ]
-        slots = tuple(slot for slot, _, _ in made)
-        if piece.call:
-            (op, args), kwargs = piece.call(*args, **kwargs), {}
-            slots = slots if op is step.op else (0,)
+        slots = (0,) if piece.op else tuple(slot for slot, _, _ in made)
         outputs = tuple(ref.part(shape_of(box)) for _, ref, box in made)
         origin = [span.start for span in made[0][2]]
         for dim, start in enumerate(step.origin[: len(origin)]):
             origin[dim] += start
-        self.steps.append(
-            replace(
-                step,
-                op=op,
-                args=tuple(args),
-                kwargs=kwargs,
-                outputs=outputs,
-                slots=slots,
-                origin=tuple(origin),
-            )
+        part = replace(
+            step, args=args, kwargs=kwargs, outputs=outputs, slots=slots, origin=tuple(origin)
         )
+        self.steps.append(restated(part, piece.changes, piece.op) if piece.changes else part)
         for (_, ref, box), output in zip(made, outputs, strict=True):
             self.parts[ref][box] = output
 

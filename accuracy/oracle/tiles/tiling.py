@@ -15,7 +15,7 @@ from accuracy.oracle.evaluation.evaluate import Outcome
 from accuracy.oracle.limits import BYTES_EACH, current_limits
 from accuracy.oracle.program import Program, Ref, Step, needed_steps
 from accuracy.oracle.room import NoRoom, held_heap
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, depths, find_rule, has_trait
 from accuracy.oracle.rules.axes import Box, index_of, whole
 from accuracy.oracle.rules.values import Discrete, Value
 from accuracy.oracle.tiles.slicing import Walk, count, cut, halves, largest_tensor, walk
@@ -185,18 +185,13 @@ def _between_products(steps: Sequence[Step], most: int) -> Iterator[Ref]:
 
     So it would the sums of its residual stream, which fork after several products.
     """
-    depths: dict[Ref, int] = {}
-    for step in steps:
-        depth = max((depths.get(ref, 0) for ref in step.operands), default=0)
-        is_product = bool((rule := find_rule(step.op)) and rule.product)
-        depths.update(dict.fromkeys(step.outputs, depth + is_product))
+    behind = depths(steps)
     readers = Counter(ref for step in steps for ref in set(step.operands))
     feeding: set[Ref] = set()
     for step in reversed(steps):
-        rule = find_rule(step.op)
-        is_product, feeds = bool(rule and rule.product), feeding.intersection(step.outputs)
+        is_product, feeds = has_trait(step, Trait.PRODUCT), feeding.intersection(step.outputs)
         for ref in feeds:
-            forks = rule and rule.adds and readers[ref] > 1 and depths[ref] > _IN_ONE_BLOCK
+            forks = has_trait(step, Trait.ADDS) and readers[ref] > 1 and behind[ref] > _IN_ONE_BLOCK
             if (is_product or forks) and ref.shape.numel() <= most:
                 yield ref
         if is_product or feeds:

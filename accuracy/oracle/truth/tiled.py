@@ -13,7 +13,7 @@ from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
 from accuracy.oracle.limits import using
 from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.room import require_room
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import index_of
 from accuracy.oracle.settings import plain_settings
@@ -48,9 +48,9 @@ class Truth:
         self.tiling, self.measured, self.escalate = tiling, measured, escalate
         self.solver = Solver(program, use_mpmath, device=tiling.device)
         self.deep = not (use_mpmath or escalate) and is_too_deep(program, tiling.limits)
-        rules = (find_rule(step.op) for step in program.steps)
+        products = sum(has_trait(step, Trait.PRODUCT) for step in program.steps)
         #: A lone product's cheapest bound nearly always resolves the errors that are measured.
-        self.coarse = bool(measured) and sum(bool(x and x.product) for x in rules) == 1
+        self.coarse = bool(measured) and products == 1
         self.coarse &= not (tiling.kept or use_mpmath or escalate)
         self._whole = given
         self._kept: dict[type, tuple[Math, dict[Ref, Outcome]]] = {}

@@ -13,7 +13,7 @@ from accuracy import internals
 from accuracy.floats import FORMATS
 from accuracy.inputs.layouts import can_lay_out
 from accuracy.oracle.program import Program, Ref, Step, collect
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, find_rule, has_trait
 from accuracy.oracle.rules.axes import arguments_of
 
 _REALS = {fmt.dtype for fmt in FORMATS if fmt.has_sign} | {torch.complex64, torch.complex128}
@@ -98,9 +98,8 @@ def _of_integers(x: Tensor, uses: list[tuple[Step, str, bool]], program: Program
 
 def _is_guarded(uses: list[tuple[Step, str, bool]]) -> bool:
     """Whether all that is done to it is to replace or drop some values, as for `ignore_index`."""
-    guards = ("aten.where", "aten.masked_fill", "aten.clamp", "aten.clamp_min", "aten.index")
     makers = (step for step, name, _ in uses if _passes_on(step, name))
-    return all(step.moves or step.name in (*guards, "aten._to_copy") for step in makers)
+    return all(has_trait(step, Trait.COPIES | Trait.SELECTS) for step in makers)
 
 
 def _passes_on(step: Step, name: str) -> bool:
@@ -118,7 +117,7 @@ def _uses(program: Program, source: Ref) -> Iterator[tuple[Step, str, bool]]:
         for name, argument in arguments_of(step).items():
             for ref in direct.keys() & collect(argument, Ref):
                 yield step, name, direct[ref]
-                relays = step.moves or step.name == "aten._to_copy"
+                relays = has_trait(step, Trait.COPIES)
                 if _passes_on(step, name) or (relays and name not in _INDICES):
                     direct |= dict.fromkeys(step.outputs, direct[ref] and relays)
 
@@ -130,7 +129,7 @@ def _limit(step: Step, name: str) -> int | None:
         return shape[min(1, len(shape) - 1)]
     if name == "index" and isinstance(arguments.get("dim"), int) and shape:
         return shape[arguments["dim"]]
-    if name == "indices" and step.name == "aten.embedding":
+    if name == "indices" and has_trait(step, Trait.LOOKS_UP) and "weight" in arguments:
         return shape[0]
     if name == "indices" and isinstance(arguments[name], list | tuple):
         places = [dim for dim, index in enumerate(arguments[name]) if index is not None]
