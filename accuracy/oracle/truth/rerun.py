@@ -18,6 +18,7 @@ from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.recording.trace import RANDOM
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.tiles.tiling import at_home, with_float64
 from accuracy.oracle.truth.draft import Draft, zeros
 from accuracy.oracle.truth.result import Precise
@@ -44,7 +45,7 @@ def _wide_argument(x: Tensor | torch.dtype) -> Any:
 
 def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One step in float64. One that works on a format's bits still sees that format."""
-    if step.name in ("aten.view", "aten.nextafter"):
+    if has_trait(step, Trait.READS_BITS):
         dtypes = iter(ref.dtype for ref in step.operands)
         args, kwargs = substitute((args, kwargs), Tensor, lambda x: at_home(x).to(next(dtypes)))
     else:
