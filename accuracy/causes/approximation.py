@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, rms, share
 from accuracy.causes.emulation import Census, Emulator
 from accuracy.causes.tracing import Trace
@@ -42,6 +43,7 @@ class _ExactGelu(Emulator):
         return {name: x for name, x in kwargs.items() if name != "approximate"}
 
 
+@detector(Tier.EMULATED, rank=100)
 def reproduced(case: Case) -> Reproduction | None:
     sample = case.sample
     # Far out in the tail, every way of getting it wrong gives zero.
@@ -58,6 +60,7 @@ def reproduced(case: Case) -> Reproduction | None:
     )
 
 
+@detector(Tier.TRACED, rank=30)
 def from_an_estimate(case: Case) -> str | None:
     """A narrow first guess and too few Newton steps, which leave an error of one sign."""
     sample = case.sample
@@ -85,6 +88,7 @@ def _functions_of(trace: Trace) -> set[str]:
     return census.functions
 
 
+@detector(Tier.PATTERN, rank=140)
 def by_its_steps(case: Case) -> str | None:
     """A kernel that stays close to the truth without calling the function that `fn` calls."""
     needed, relative = case.census.functions, case.sample.relative
@@ -123,6 +127,7 @@ def _scales_each_row(case: Case) -> bool:
     return rms(ratios - ratios.mean(-1, keepdim=True)) < 0.1 * rms(ratios)
 
 
+@detector(Tier.PATTERN, rank=160)
 def by_its_shape(case: Case) -> str | None:
     """A small error that varies smoothly, in a function that has no exact formula."""
     sample, census = case.sample, case.census

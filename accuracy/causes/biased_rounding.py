@@ -8,6 +8,7 @@ import torch
 
 from accuracy.causes import quantizers
 from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, share
 from accuracy.causes.emulation import DIRECTIONS, EachStep, RunningSum, directed
 from accuracy.floats import Format, format_of
@@ -39,6 +40,7 @@ def _on_the_way(case: Case, fmt: Format) -> Iterator[Candidate]:
             yield text, case.emulate(RunningSum(truncate, block, terms=False))
 
 
+@detector(Tier.EMULATED, rank=30)
 def reproduced(case: Case) -> Reproduction | None:
     if case.format is None:
         return None
@@ -51,6 +53,7 @@ def reproduced(case: Case) -> Reproduction | None:
     return None
 
 
+@detector(Tier.EMULATED, rank=40)
 def in_a_quantizer(case: Case) -> Reproduction | None:
     if not case.census.quantizes or _only_rounds_to_integers(case):
         return None
@@ -62,6 +65,7 @@ def _only_rounds_to_integers(case: Case) -> bool:
     return case.is_one_operator and any(x.function is ROUND for x in case.census.decisions)
 
 
+@detector(Tier.FITTED, rank=10)
 def on_the_way(case: Case) -> Reproduction | None:
     if case.format is None or case.subject is None or case.format.bits == 64:
         return None
@@ -77,6 +81,7 @@ def _is_small(case: Case) -> bool:
     return float(case.sample.relative.max()) <= roundings * case.format.epsilon
 
 
+@detector(Tier.PATTERN, rank=80)
 def by_its_sign(case: Case) -> str | None:
     """Errors of about one rounding that nearly all point the same way."""
     sample = case.sample
@@ -107,6 +112,7 @@ def by_its_sign(case: Case) -> str | None:
     )
 
 
+@detector(Tier.PATTERN, rank=90)
 def under_noise(case: Case) -> str | None:
     """A last cast that truncates, after sound roundings that keep its bits from matching."""
     if case.format is None or case.subject is None or not _is_small(case):

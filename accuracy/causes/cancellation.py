@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Case
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, noise_like, share
 from accuracy.causes.emulation import describe_step
 from accuracy.causes.tracing import Trace, run_wide
@@ -56,6 +57,7 @@ def _can_cancel(step: Step) -> bool:
     return not (never or step.kwargs.get("rounding_mode"))
 
 
+@detector(Tier.TRACED, rank=50)
 def in_a_step(case: Case) -> str | None:
     """A step of the kernel at which one rounding of the operands makes the whole error."""
     trace = case.trace
@@ -116,6 +118,7 @@ def _reach(trace: Trace, suspect: Step, *, before: bool) -> float:
     return 0.0 if nudged is None else trace.sample.reach(nudged, trace.wide) / gain
 
 
+@detector(Tier.PATTERN, rank=10)
 def in_raw_moments(case: Case) -> str | None:
     """The error that multiplying out a squared difference makes, as E[x²] − E[x]² does."""
     sample, fmt, (ratio, step) = case.sample, case.format, case.census.offset
@@ -145,6 +148,7 @@ def _is_a_shift(case: Case) -> bool:
     return count >= 16 and bool(by_size[:count].mean() > by_size[-count:].mean() / 2)
 
 
+@detector(Tier.PATTERN, rank=20)
 def before_a_cutoff(case: Case) -> str | None:
     """Small outputs lose their digits one by one on the way to zero, far above any underflow."""
     if case.format is None or (cutoff := case.cutoff) is None or not cutoff.is_gradual:
@@ -170,6 +174,7 @@ def _is_offset(x: Tensor) -> bool:
     return x.numel() >= 16 and bool(x.double().mean().abs() > 3 * x.double().std() > 0)
 
 
+@detector(Tier.PATTERN, rank=50)
 def on_a_coarse_grid(case: Case) -> str | None:
     """Small outputs that are all multiples of the ULP of a much larger number."""
     sample, fmt = case.sample, case.format
@@ -212,6 +217,7 @@ def _is_near_one(exponent: int, fmt: Format) -> bool:
     return 2.0**-4 <= 2.0**exponent / fmt.epsilon <= 2.0**4
 
 
+@detector(Tier.PATTERN, rank=120)
 def by_its_size(case: Case) -> str | None:
     """An elementary function with the absolute error of a value near 1, where it is far smaller."""
     sample, fmt = case.sample, case.format

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, share
 from accuracy.causes.emulation import Change, EachPrimitive, EachStep, Emulator, describe_step
 from accuracy.causes.tracing import run_wide
@@ -39,6 +40,7 @@ def _overflowing(fmt: Format) -> Change:
     return lambda x: torch.where(x.abs() > fmt.largest, x * math.inf, x)
 
 
+@detector(Tier.EMULATED, rank=80)
 def reproduced(case: Case) -> Reproduction | None:
     if case.subject is None or case.format is None or not _is_drastic(case):
         return None
@@ -63,6 +65,7 @@ def reproduced(case: Case) -> Reproduction | None:
     return None
 
 
+@detector(Tier.DIRECT, rank=20)
 def of_both_signs(case: Case) -> str | None:
     """NaN in place of an overflow, as a sum of two opposite infinities gives."""
     sample, fmt = case.sample, case.format
@@ -77,6 +80,7 @@ def of_both_signs(case: Case) -> str | None:
     )
 
 
+@detector(Tier.DIRECT, rank=90)
 def behind_zeros(case: Case) -> str | None:
     """Zeros from dividing by an infinity, which flushing would give just as well."""
     sample = case.sample
@@ -84,6 +88,7 @@ def behind_zeros(case: Case) -> str | None:
     return found.sentence if found and found.fit.exact else None
 
 
+@detector(Tier.TRACED, rank=10)
 def in_a_step(case: Case) -> str | None:
     """A step of the kernel itself leaves the range of its dtype, on the way to a wrong output."""
     if not _is_drastic(case) or (trace := case.trace) is None:
@@ -161,6 +166,7 @@ def _routes(case: Case, fmt: Format) -> Iterator[tuple[str, float, str]]:
     yield "a value on the way", fmt.largest / 16, "which leaves that range if it is scaled late"
 
 
+@detector(Tier.PATTERN, rank=30)
 def by_its_inputs(case: Case) -> str | None:
     """The outputs are lost just where a value reaches them that the usual formulas overflow on."""
     sample, fmt = case.sample, case.format

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import share
 from accuracy.causes.emulation import Change, EachPrimitive, EachStep
 from accuracy.floats import Format, format_of
@@ -34,6 +35,7 @@ def _fades(case: Case) -> bool:
     return bool(case.sample.bad.sum() < 16) and case.cutoff is not None and case.cutoff.is_gradual
 
 
+@detector(Tier.DIRECT, rank=100)
 def of_subnormals(case: Case) -> str | None:
     if case.format is None:
         return None
@@ -61,6 +63,7 @@ def _meets(case: Case, fmt: Format) -> bool:
     return near and bool(case.sample.actual.any())
 
 
+@detector(Tier.EMULATED, rank=20)
 def reproduced(case: Case) -> Reproduction | None:
     if case.format is None:
         return None
@@ -71,6 +74,7 @@ def reproduced(case: Case) -> Reproduction | None:
     return case.best(candidate for fmt in formats for candidate in _emulations(case, fmt))
 
 
+@detector(Tier.PATTERN, rank=60)
 def below_a_threshold(case: Case) -> str | None:
     """Every small output is zero, and nothing else is wrong."""
     whole = case.whole

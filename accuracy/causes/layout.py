@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import rms
 from accuracy.oracle.program import Ref
 
@@ -24,6 +25,7 @@ def _plain(x: Tensor) -> Tensor:
     return copy.requires_grad_(x.requires_grad)
 
 
+@detector(Tier.DIRECT, rank=10)
 def probed(case: Case) -> str | None:
     """The same values in plain contiguous tensors give the right result."""
     odd = (
@@ -101,6 +103,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
         yield text, stored.permute(back).flatten()[case.picked]
 
 
+@detector(Tier.EMULATED, rank=10)
 def reproduced(case: Case) -> Reproduction | None:
     if case.sample.relative.max() < 0.01 and not case.sample.mismatch.any():
         return None

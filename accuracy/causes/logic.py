@@ -10,6 +10,7 @@ import torch
 from accuracy.causes import quantizers
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.constants import least_squares, wrong_constants, wrong_factor
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, rms, share
 from accuracy.causes.emulation import DIRECTIONS, EachPrimitive, describe_step, nearest
 from accuracy.causes.narrow_accumulator import may_have_stalled
@@ -27,6 +28,7 @@ def _is_beyond_rounding(case: Case) -> bool:
     return case.format is None or largest > roundings * case.format.epsilon
 
 
+@detector(Tier.FITTED, rank=20)
 def in_a_constant(case: Case) -> Reproduction | None:
     if case.subject is None or not case.sample.actual.any():
         return None
@@ -50,10 +52,12 @@ def in_a_constant(case: Case) -> Reproduction | None:
     return case.reproduction(best.fit, text)
 
 
+@detector(Tier.EMULATED, rank=60)
 def in_a_quantizer(case: Case) -> Reproduction | None:
     return quantizers.best(case, quantizers.of_logic, 0.05)
 
 
+@detector(Tier.FITTED, rank=40)
 def in_a_factor(case: Case) -> Reproduction | None:
     if case.subject is None or len(case.sample.distinct) < 16 or not _is_beyond_rounding(case):
         return None
@@ -110,6 +114,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
         yield f"the precise result plus {offset:.6g}", sample.truth + offset
 
 
+@detector(Tier.FITTED, rank=30)
 def reproduced(case: Case) -> Reproduction | None:
     # A sum that stalls also scales a result, roughly. Only a program can rule that out.
     most_left = 1.0 if case.subject or _is_subtle(case) else 1e-3
@@ -121,6 +126,7 @@ def _is_subtle(case: Case) -> bool:
     return rms(case.sample.size) < 15
 
 
+@detector(Tier.PATTERN, rank=130)
 def left_at_zero(case: Case) -> str | None:
     """Zeros for values that are too large to have been flushed or to have cancelled."""
     whole = case.whole
@@ -141,6 +147,7 @@ def left_at_zero(case: Case) -> str | None:
     return f"{counted(len(lost), len(whole))} are zero where the truth is of ordinary size"
 
 
+@detector(Tier.PATTERN, rank=170)
 def by_its_steps(case: Case) -> str | None:
     """The kernel's own formula is wrong in exact arithmetic too."""
     if case.may_be_rounding():
@@ -148,6 +155,7 @@ def by_its_steps(case: Case) -> str | None:
     return f"{_extent(case)}, and stays so when the kernel's steps are run in float64"
 
 
+@detector(Tier.PATTERN, rank=180)
 def by_its_size(case: Case) -> str | None:
     """Errors that no rounding could make, or that do not behave like rounding."""
     sample = case.sample

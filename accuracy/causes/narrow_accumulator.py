@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import correlation, rms, same, share
 from accuracy.causes.emulation import (
     Change,
@@ -119,6 +120,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
             yield text, case.emulate(RunningSum(directed(fmt), block, terms=False))
 
 
+@detector(Tier.EMULATED, rank=130)
 def reproduced(case: Case) -> Reproduction | None:
     def plausible() -> bool:
         if case.trace is not None:
@@ -138,6 +140,7 @@ def may_have_stalled(case: Case) -> bool:
     return running is not None and case.sample.fit(running).left < 0.5
 
 
+@detector(Tier.TRACED, rank=20)
 def in_a_loop(case: Case) -> str | None:
     """The kernel's own chain of additions, or of multiplications where `fn` takes a product."""
     if case.format is None or case.is_elementwise:
@@ -173,6 +176,7 @@ def in_a_loop(case: Case) -> str | None:
     )
 
 
+@detector(Tier.TRACED, rank=60)
 def in_a_statistic(case: Case) -> str | None:
     """A sum that the kernel rounds to a half format and then goes on to use."""
     if case.format is None or case.format.bits > 16 or case.is_elementwise:
@@ -245,6 +249,7 @@ def _follows_the_partial_sums(case: Case) -> bool:
     return correlation(error.abs(), partial) * min(len(error), spreads[0].results) ** 0.5 > 4
 
 
+@detector(Tier.PATTERN, rank=110)
 def by_its_size(case: Case) -> str | None:
     """Errors beyond what rounding the terms would make, and within those of a narrow sum."""
     sample = case.sample

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from accuracy.causes.case import Case
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, rms, same
 from accuracy.oracle.recording.isolation import isolated
 
 _REPEATS = 3
 
 
+@detector(Tier.DIRECT, rank=70)
 def probed(case: Case) -> str | None:
     """Two runs differ by about as much as the error."""
     whole = case.whole

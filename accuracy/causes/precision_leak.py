@@ -12,6 +12,7 @@ from torch import Tensor
 from accuracy.causes import quantizers
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.constants import least_squares, wrong_constants
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, same, share
 from accuracy.causes.emulation import (
     Change,
@@ -150,6 +151,7 @@ def _in_one_place(case: Case, fmt: Format) -> Iterator[Candidate]:
         yield text, case.emulate(_Factors(change, place))
 
 
+@detector(Tier.EMULATED, rank=70)
 def reproduced(case: Case) -> Reproduction | None:
     # A kernel that only loses its small values is also near to a rounded result.
     lost = share((case.sample.actual == 0)[case.sample.bad]) > 0.3
@@ -160,10 +162,12 @@ def reproduced(case: Case) -> Reproduction | None:
     return None if found and doubtful and case.is_right(case.on_ordinary_values) else found
 
 
+@detector(Tier.EMULATED, rank=50)
 def in_a_quantizer(case: Case) -> Reproduction | None:
     return quantizers.best(case, quantizers.of_precision, 0.1)
 
 
+@detector(Tier.EMULATED, rank=110)
 def in_constants(case: Case) -> Reproduction | None:
     """A constant that was written, or stored, in a narrower format."""
     if case.subject is None or case.format is None:
@@ -210,11 +214,13 @@ def _is_narrow(step: Step, than: int) -> bool:
     return not step.outputs[0].is_discrete and format_of(dtype).precision < than
 
 
+@detector(Tier.TRACED, rank=40)
 def in_a_step(case: Case) -> str | None:
     """The kernel's own steps in a format narrower than the output's."""
     return _rounding_in(case, case.format.precision if case.format else 54)
 
 
+@detector(Tier.TRACED, rank=70)
 def in_a_half_step(case: Case) -> str | None:
     """Its steps in the output's own half format, where a sound kernel keeps float32."""
     return _rounding_in(case, format_of(torch.float32).precision)
@@ -241,6 +247,7 @@ def _has_exact_narrow_steps(case: Case) -> bool:
     return case.format != format_of(torch.float64)
 
 
+@detector(Tier.PATTERN, rank=100)
 def on_a_grid(case: Case) -> str | None:
     """Every output is a value of a narrower format, though the true values are not."""
     sample = case.sample
@@ -276,6 +283,7 @@ def _fits(values: Tensor, fmt: Format) -> bool:
     return bool(same(nearest(fmt)(values), values).all())
 
 
+@detector(Tier.PATTERN, rank=150)
 def by_its_size(case: Case) -> str | None:
     """Errors that are noise, and as large as a narrower format would make them."""
     sample = case.sample

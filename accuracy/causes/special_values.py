@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, share
 
 
@@ -17,6 +18,7 @@ def _example(case: Case) -> str:
     return f"at {inputs}, {gives}" if inputs else gives
 
 
+@detector(Tier.DIRECT, rank=30)
 def only_there(case: Case) -> str | None:
     """Every wrong output has a special true value, or comes from a special input."""
     sample = case.sample
@@ -36,6 +38,7 @@ def only_there(case: Case) -> str | None:
     return f"it is wrong only where {where} ({outputs}): {_example(case)}"
 
 
+@detector(Tier.DIRECT, rank=40)
 def probed(case: Case) -> str | None:
     """It is right once the NaNs and infinities among its inputs are ordinary numbers."""
     if case.is_elementwise or all(x.isfinite().all() for x in case.leaves.values()):
@@ -56,6 +59,7 @@ def probed(case: Case) -> str | None:
     )
 
 
+@detector(Tier.EMULATED, rank=90)
 def replaced(case: Case) -> Reproduction | None:
     """The result is that for inputs whose special values were swapped for ordinary ones."""
     if case.format is None or all(x.isfinite().all() for x in case.leaves.values()):
@@ -74,6 +78,7 @@ def replaced(case: Case) -> Reproduction | None:
     )
 
 
+@detector(Tier.PATTERN, rank=70)
 def unexplained(case: Case) -> str | None:
     """NaNs or infinities out of place, when nothing else is wrong."""
     whole = case.whole

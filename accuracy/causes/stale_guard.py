@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import noise_like, rms, same, share
 from accuracy.causes.probes import Subject, with_values
 
 
+@detector(Tier.DIRECT, rank=60)
 def until_repeated(case: Case) -> str | None:
     """The first call is wrong, and every repeat of it is right."""
     whole = case.whole
@@ -48,6 +50,7 @@ def _neutral(argument: object) -> list[object]:
     return [type(argument)(value) for value in (0, 1)]  # type: ignore[call-arg]
 
 
+@detector(Tier.DIRECT, rank=80)
 def ignores_an_argument(case: Case) -> str | None:
     """An argument has no effect, and the result is not that of leaving it out."""
     subject, actual = case.subject, case.whole.actual
@@ -79,6 +82,7 @@ def ignores_an_argument(case: Case) -> str | None:
     return None
 
 
+@detector(Tier.EMULATED, rank=140)
 def in_a_copy(case: Case) -> Reproduction | None:
     """The kernel holds its own copy of a parameter, with other values."""
     if case.subject is None or (trace := case.trace) is None:

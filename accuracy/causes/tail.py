@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accuracy.causes.case import Candidate, Case, Reproduction
 from accuracy.causes.constants import least_squares
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import correlation, flat_real, rms, same, share
 from accuracy.causes.emulation import Emulator
 from accuracy.causes.probes import with_values
@@ -30,6 +31,7 @@ def _remainder(length: int, count: int) -> str:
     return f", which is what blocks of {width} leave over" if width and count > 1 else ""
 
 
+@detector(Tier.DIRECT, rank=50)
 def at_the_end(case: Case) -> str | None:
     """Only the last positions are wrong, or only they are zero, along a dimension or in memory."""
     whole = case.whole
@@ -226,6 +228,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
             yield from ((text, case.emulate(_Padding(length, count, x))) for x in recounts)
 
 
+@detector(Tier.EMULATED, rank=120)
 def in_a_sum(case: Case) -> Reproduction | None:
     if case.sample.mismatch[case.sample.bad].all():  # NaNs do not show how many terms made them
         return None
@@ -237,6 +240,7 @@ def in_a_sum(case: Case) -> Reproduction | None:
     return case.best(_emulations(case), case.may_be_formula, most_left, complete=True)
 
 
+@detector(Tier.TRACED, rank=80)
 def in_whole_blocks(case: Case) -> str | None:
     """The user's kernel is right on inputs that are cut to a multiple of some block."""
     subject = case.subject
@@ -274,6 +278,7 @@ def _cut(x: Tensor, length: int, start: int, kept: int) -> Tensor:
     return x.detach()[window].contiguous().requires_grad_(x.requires_grad)
 
 
+@detector(Tier.PATTERN, rank=40)
 def probed(case: Case) -> str | None:
     """The end of an input has no effect on the result, though it should."""
     whole = case.whole

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from accuracy import compare, diagnose
-from accuracy.causes import NAMES
+from accuracy.causes import CauseName
 from benchmarks.specimens import by_cause
 from benchmarks.specimens.parts import opaque
 
@@ -26,9 +26,8 @@ def measured(fn, *inputs, backend, **options):
     return compare(fn, *inputs, backends={"it": backend}, **options)["it"]
 
 
-def test_each_of_the_thirteen_causes_has_a_kernel():
-    assert {kernel.cause for kernel in FAULTS} == set(NAMES)
-    assert len(NAMES) == 13
+def test_each_cause_has_a_kernel():
+    assert {kernel.cause for kernel in FAULTS} == set(CauseName)
 
 
 @pytest.mark.filterwarnings("error:the search for a cause")
