@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Case
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, noise_like, share
 from accuracy.causes.emulation import describe_step
-from accuracy.causes.narrow_accumulator import REDUCTIONS
-from accuracy.causes.tracing import ADDITIONS, ROUNDINGS, Trace, operator_of, run_wide
+from accuracy.causes.tracing import Trace
 from accuracy.floats import Format, format_of
 from accuracy.oracle.program import Ref, Step, substitute
+from accuracy.oracle.rules import Trait, depths, has_trait
+from accuracy.oracle.truth.rerun import run_wide
 
-# A logarithm near 1 is a subtraction in disguise, and so is an arccosine.
-_AMPLIFIERS = ADDITIONS | {"log", "log2", "log10", "acos", "acosh"}
-_NEVER_CANCEL = ROUNDINGS | {"floor_divide", "sign", "histc", "linalg_vector_norm", "prod", "mul"}
 _MOST_STEPS = 400
 
 
@@ -45,7 +44,7 @@ def in_the_formula(case: Case) -> str | None:
     found = case.subject.budget.amplifier(case.place, mask.view(case.shape))
     if found is None or not _can_cancel(found.step):
         return None
-    subtracts = operator_of(found.step) in ADDITIONS | REDUCTIONS
+    subtracts = has_trait(found.step, Trait.ACCUMULATES | Trait.REDUCTION)
     action = "subtracts nearly equal values, which magnifies" if subtracts else "magnifies"
     factor = _times(found.factor) if math.isfinite(found.factor) else "without bound"
     return (
@@ -55,20 +54,21 @@ def in_the_formula(case: Case) -> str | None:
 
 def _can_cancel(step: Step) -> bool:
     """A decision that flips, or a square that underflows, loses as much without subtracting."""
-    name = operator_of(step)
-    stepped = step.kwargs.get("rounding_mode") or name.startswith("fake_quantize")
-    return not (stepped or name in _NEVER_CANCEL)
+    never = has_trait(step, Trait.DECIDES | Trait.STEPPED | Trait.NEVER_CANCELS)
+    return not (never or step.kwargs.get("rounding_mode"))
 
 
+@detector(Tier.TRACED, rank=50)
 def in_a_step(case: Case) -> str | None:
     """A step of the kernel at which one rounding of the operands makes the whole error."""
     trace = case.trace
     if case.format is None or trace is None or trace.wide is None:
         return None
-    depths = trace.depths(ADDITIONS)
-    suspects = [s for s in trace.steps if operator_of(s) in _AMPLIFIERS and _rounded(trace, s)]
+    amplifies = Trait.ACCUMULATES | Trait.ZERO_AT_ONE
+    suspects = [s for s in trace.steps if has_trait(s, amplifies) and _rounded(trace, s)]
     if len(trace.steps) > _MOST_STEPS:  # only the steps after its loops
-        suspects = sorted(suspects, key=depths.__getitem__)[-3:]
+        sums = depths(trace.steps, Trait.ACCUMULATES)
+        suspects = sorted(suspects, key=lambda step: sums[step.outputs[0]])[-3:]
     if case.format.bits <= 16 and case.census.sums:
         # Any sum cancels in a few of its results, and those are the first to leave the budget.
         trace = replace(trace, sample=replace(trace.sample, bad=trace.sample.finite))
@@ -89,7 +89,7 @@ def _rounded(trace: Trace, step: Step) -> list[Ref]:
     """The operands that carry a rounding. A lone row statistic is `narrow_accumulator`'s."""
     refs = [ref for ref in step.operands if ref in trace.makers and not ref.is_discrete]
     if len(refs) == 1 and len(step.operands) == 2 and refs[0].dtype.itemsize == 2:
-        return [] if operator_of(trace.makers[refs[0]]) in REDUCTIONS else refs
+        return [] if has_trait(trace.makers[refs[0]], Trait.REDUCTION) else refs
     return refs
 
 
@@ -119,6 +119,7 @@ def _reach(trace: Trace, suspect: Step, *, before: bool) -> float:
     return 0.0 if nudged is None else trace.sample.reach(nudged, trace.wide) / gain
 
 
+@detector(Tier.PATTERN, rank=10)
 def in_raw_moments(case: Case) -> str | None:
     """The error that multiplying out a squared difference makes, as E[x²] − E[x]² does."""
     sample, fmt, (ratio, step) = case.sample, case.format, case.census.offset
@@ -148,6 +149,7 @@ def _is_a_shift(case: Case) -> bool:
     return count >= 16 and bool(by_size[:count].mean() > by_size[-count:].mean() / 2)
 
 
+@detector(Tier.PATTERN, rank=20)
 def before_a_cutoff(case: Case) -> str | None:
     """Small outputs lose their digits one by one on the way to zero, far above any underflow."""
     if case.format is None or (cutoff := case.cutoff) is None or not cutoff.is_gradual:
@@ -173,6 +175,7 @@ def _is_offset(x: Tensor) -> bool:
     return x.numel() >= 16 and bool(x.double().mean().abs() > 3 * x.double().std() > 0)
 
 
+@detector(Tier.PATTERN, rank=50)
 def on_a_coarse_grid(case: Case) -> str | None:
     """Small outputs that are all multiples of the ULP of a much larger number."""
     sample, fmt = case.sample, case.format
@@ -215,6 +218,7 @@ def _is_near_one(exponent: int, fmt: Format) -> bool:
     return 2.0**-4 <= 2.0**exponent / fmt.epsilon <= 2.0**4
 
 
+@detector(Tier.PATTERN, rank=120)
 def by_its_size(case: Case) -> str | None:
     """An elementary function with the absolute error of a value near 1, where it is far smaller."""
     sample, fmt = case.sample, case.format

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import correlation, rms, same, share
 from accuracy.causes.emulation import (
     Change,
@@ -21,11 +22,9 @@ from accuracy.causes.emulation import (
     narrower_formats,
     nearest,
 )
-from accuracy.causes.tracing import ADDITIONS, operator_of
 from accuracy.floats import TF32, Format, dtype_name, format_of
 from accuracy.floats.tensor_cores import HOPPER, TensorCore
-
-REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "cumsum", "logsumexp", "linalg_vector_norm"}
+from accuracy.oracle.rules import Trait, depths, has_trait
 
 # About what tensor cores keep of a float8 product's total, when they accumulate fast.
 _FAST_TOTAL = replace(TF32, name="14 bits", precision=14)
@@ -121,6 +120,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
             yield text, case.emulate(RunningSum(directed(fmt), block, terms=False))
 
 
+@detector(Tier.EMULATED, rank=130)
 def reproduced(case: Case) -> Reproduction | None:
     def plausible() -> bool:
         if case.trace is not None:
@@ -140,6 +140,7 @@ def may_have_stalled(case: Case) -> bool:
     return running is not None and case.sample.fit(running).left < 0.5
 
 
+@detector(Tier.TRACED, rank=20)
 def in_a_loop(case: Case) -> str | None:
     """The kernel's own chain of additions, or of multiplications where `fn` takes a product."""
     if case.format is None or case.is_elementwise:
@@ -147,32 +148,35 @@ def in_a_loop(case: Case) -> str | None:
     trace = case.trace
     if trace is None or not trace.formula_is_right:
         return None
-    chained = ADDITIONS | ({"mul"} if any("prod" in step.name for step in case.steps) else set())
-    depths, enough = trace.depths(chained), max(24, case.format.precision)
+    chained = Trait.ACCUMULATES | (
+        Trait.MULTIPLIES if case.has(Trait.RUNNING_PRODUCT) else Trait.NONE
+    )
+    behind, enough = depths(trace.steps, chained), max(24, case.format.precision)
     narrow = [
         step
         for step in trace.steps
         if not step.outputs[0].is_discrete and format_of(step.outputs[0].dtype).precision < enough
     ]
     # A running sum is rounded again and again by one line of code; other steps run once.
-    links = [s for s in narrow if depths[s] > 1 and operator_of(s) in {*chained, "_to_copy"}]
+    links = [s for s in narrow if behind[s.outputs[0]] > 1 and has_trait(s, chained | Trait.CAST)]
     levels: dict[str, set[int]] = {}
     for step in links:
-        levels.setdefault(step.source, set()).add(depths[step])
+        levels.setdefault(step.source, set()).add(behind[step.outputs[0]])
     links = [step for step in links if len(levels[step.source]) >= 3]
     if not links:
         return None
     reach = trace.reach_of(links)
-    others = {s for s in narrow if not s.moves or operator_of(s) == "_to_copy"} - set(links)
+    others = {s for s in narrow if not s.moves or has_trait(s, Trait.CAST)} - set(links)
     if reach < 0.2 or reach < 0.7 * trace.reach_of(others):
         return None
-    step = next((s for s in links if operator_of(s) in chained), links[0])
+    step = next((s for s in links if has_trait(s, chained)), links[0])
     return (
         f"{describe_step(step)} rounds a running total to {dtype_name(step.outputs[0].dtype)} "
         f"{len(levels[step.source]):,} times over, and the error goes away in float64"
     )
 
 
+@detector(Tier.TRACED, rank=60)
 def in_a_statistic(case: Case) -> str | None:
     """A sum that the kernel rounds to a half format and then goes on to use."""
     if case.format is None or case.format.bits > 16 or case.is_elementwise:
@@ -180,14 +184,13 @@ def in_a_statistic(case: Case) -> str | None:
     trace = case.trace
     if trace is None or not trace.formula_is_right:
         return None
-    partial = REDUCTIONS | {"mm", "bmm", "mv", "dot"}
     last = trace.makers.get(trace.program.outputs[case.place])
-    summed = last is not None and operator_of(last) in {*REDUCTIONS, *ADDITIONS}
+    summed = last is not None and has_trait(last, Trait.REDUCTION | Trait.ACCUMULATES)
     steps = [
         step
         for step in trace.steps
         if (maker := trace.makers.get(step.outputs[0])) not in (None, last)
-        and operator_of(maker) in (partial if summed else REDUCTIONS)
+        and has_trait(maker, Trait.REDUCTION | Trait.PRODUCT if summed else Trait.REDUCTION)
         and step.outputs[0].dtype in (torch.float16, torch.bfloat16)
     ]
     if not steps or trace.reach_of(steps) < 0.4:
@@ -246,6 +249,7 @@ def _follows_the_partial_sums(case: Case) -> bool:
     return correlation(error.abs(), partial) * min(len(error), spreads[0].results) ** 0.5 > 4
 
 
+@detector(Tier.PATTERN, rank=110)
 def by_its_size(case: Case) -> str | None:
     """Errors beyond what rounding the terms would make, and within those of a narrow sum."""
     sample = case.sample

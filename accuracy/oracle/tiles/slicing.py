@@ -10,9 +10,18 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
-from accuracy.oracle.rules import find_rule
-from accuracy.oracle.rules.axes import Box, Piece, elementwise, index_of, shape_of, uncut, whole
+from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute
+from accuracy.oracle.rules import Trait, find_rule, has_trait
+from accuracy.oracle.rules.axes import (
+    Box,
+    Piece,
+    elementwise,
+    index_of,
+    restated,
+    shape_of,
+    uncut,
+    whole,
+)
 
 aten = torch.ops.aten
 
@@ -73,9 +82,8 @@ class Walk:
         if step.moves:
             self.read = max(self.read, size)
             return
-        rule = find_rule(step.op)
         size = max(size, _held(step, piece, streamed=streamed))
-        if not (rule and rule.product):  # a product only reads its factors
+        if not has_trait(step, Trait.PRODUCT):  # a product only reads its factors
             size = max(size, 0, *(count(box) for box in piece.operands if box is not None))
         self.work += size
         if size > self.computed:
@@ -134,19 +142,18 @@ def cut(program: Program, targets: Sequence[Ref], box: Box, kept: Container[Ref]
         builder.add(step, piece)
     outputs = [builder.part(ref, box) for ref in targets]
     earlier = needed_steps(program.steps, found.sources)
-    used = {*outputs, *(ref for step in (*earlier, *builder.steps) for ref in step.operands)}
-    inputs = [x for ref in program.inputs for x in (ref, *builder.parts[ref].values())]
-    eager = dict(zip(program.outputs, tensors_of(program.result), strict=False))
-    return replace(
-        program,
+    eager = dict(zip(program.outputs, program.eager, strict=False))
+    part = program.part(
+        outputs,
         steps=earlier + builder.steps,
-        inputs=[ref for ref in dict.fromkeys(inputs) if ref in used],
-        outputs=outputs,
-        leaves={ref: x for ref, x in (program.leaves | builder.leaves).items() if ref in used},
-        undefined={ref: why for ref, why in builder.undefined.items() if ref in used},
+        inputs=[],
+        leaves=program.leaves | builder.leaves,
+        undefined=builder.undefined,
+        eager=[eager[ref][index_of(box)] for ref in targets if ref in eager],
         looks=None,
-        result=[eager[ref][index_of(box)] for ref in targets if ref in eager],
     )
+    inputs = (x for ref in program.inputs for x in (ref, *builder.parts[ref].values()))
+    return replace(part, inputs=[ref for ref in dict.fromkeys(inputs) if ref in part.leaves])
 
 
 class _Builder:
@@ -164,31 +171,21 @@ class _Builder:
             box = next(read)
             return None if box is None else self.part(ref, box)
 
-        op, (args, kwargs) = step.op, substitute((step.args, step.kwargs), Ref, operand)
+        args, kwargs = substitute((step.args, step.kwargs), Ref, operand)
         made = [
             (slot, ref, box)
             for slot, ref, box in zip(step.slots, step.outputs, piece.outputs, strict=True)
             if box is not None
         ]
-        slots = tuple(slot for slot, _, _ in made)
-        if piece.call:
-            (op, args), kwargs = piece.call(*args, **kwargs), {}
-            slots = slots if op is step.op else (0,)
+        slots = (0,) if piece.op else tuple(slot for slot, _, _ in made)
         outputs = tuple(ref.part(shape_of(box)) for _, ref, box in made)
         origin = [span.start for span in made[0][2]]
         for dim, start in enumerate(step.origin[: len(origin)]):
             origin[dim] += start
-        self.steps.append(
-            replace(
-                step,
-                op=op,
-                args=tuple(args),
-                kwargs=kwargs,
-                outputs=outputs,
-                slots=slots,
-                origin=tuple(origin),
-            )
+        part = replace(
+            step, args=args, kwargs=kwargs, outputs=outputs, slots=slots, origin=tuple(origin)
         )
+        self.steps.append(restated(part, piece.changes, piece.op) if piece.changes else part)
         for (_, ref, box), output in zip(made, outputs, strict=True):
             self.parts[ref][box] = output
 
