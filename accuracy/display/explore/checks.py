@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import ipywidgets as widgets
 
 from accuracy.display.explore.kernels import KernelExplorer, download_link
-from accuracy.display.explore.panel import Panel, Slot, badge, labelled, note, show
+from accuracy.display.explore.panel import Holder, Panel, badge, labelled, note, show
 
 if TYPE_CHECKING:
     from accuracy.studies.check.result import Check
@@ -21,7 +21,7 @@ class CheckExplorer(Panel):
         options = [(name, place) for place, name in enumerate(names)]
         self.case = labelled(widgets.Dropdown, "Case", 560, options=options)
         show(self.case, bool(options))
-        self.opened = Slot()
+        self.opened = Holder()
         self.arrange(widgets.HTML(check._repr_html_()), self.case, self.status, self.opened)
         self.on_change([self.case], self._open, "Mapping…")
         if options:

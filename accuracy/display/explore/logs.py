@@ -9,7 +9,7 @@ import ipywidgets as widgets
 
 from accuracy.display.explore.panel import BackendBoxes, Panel, labelled, line, note, show
 from accuracy.display.explore.results import ResultExplorer
-from accuracy.display.explore.rows import Rows
+from accuracy.display.explore.rows import PagedRows
 from accuracy.errors import AccuracyError
 from accuracy.logs import Failures, parse_log, read_log
 
@@ -37,7 +37,7 @@ class LogExplorer(Panel):
         self.path.placeholder = "ci.log, then Enter"
         self.notes, self.detail = widgets.HTML(), widgets.HTML()
         self.backends = BackendBoxes(["refs"])
-        self.rows = Rows(self, _COLUMNS, "Replay", self._replay, self._obstacle)
+        self.rows = PagedRows(self, _COLUMNS, "Replay", self._replay, self._obstacle)
         self.opened = ResultExplorer()
         self._found = widgets.VBox([self.rows, widgets.HTML(note("Replay on:")), self.backends])
         self.arrange(

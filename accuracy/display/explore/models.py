@@ -10,8 +10,8 @@ import ipywidgets as widgets
 
 from accuracy.analysis.modules.findings import LABEL
 from accuracy.display.explore.kernels import KernelExplorer
-from accuracy.display.explore.panel import Panel, Slot, badge, labelled, line, note, show
-from accuracy.display.explore.trees import ROOT, Node, Tree
+from accuracy.display.explore.panel import Holder, Panel, badge, labelled, line, note, show
+from accuracy.display.explore.trees import ROOT, Tree, TreeNode
 from accuracy.errors import AccuracyError
 from accuracy.tables import html_table
 from accuracy.words import WORST_FIRST, Verdict
@@ -32,7 +32,7 @@ class ModelExplorer(Panel):
         nodes = {path: _node(calls) for path, calls in self._calls.items()}
         figure = "the RMS error that the module's own code adds, over its RMS value"
         self.tree = Tree(self, nodes, figure, self._describe)
-        self.detail, self.caveat, self.opened = widgets.HTML(), widgets.HTML(), Slot()
+        self.detail, self.caveat, self.opened = widgets.HTML(), widgets.HTML(), Holder()
         self.tensor = labelled(widgets.Dropdown, "Tensor", 460)
         self._tensors: list[tuple[ModuleCall, str]] = []
         self.arrange(
@@ -86,10 +86,10 @@ def _rank(call: ModuleCall) -> tuple[int, float]:
     return WORST_FIRST.index(call.verdict), 0 if math.isnan(call.error) else -call.error
 
 
-def _node(calls: list[ModuleCall]) -> Node:
+def _node(calls: list[ModuleCall]) -> TreeNode:
     worst = min(calls, key=_rank)
     word = f"{worst.verdict} backward" * (worst.direction == "backward" and not worst.ok)
-    return Node(worst.kind, worst.verdict, word, _figure(worst.error))
+    return TreeNode(worst.kind, worst.verdict, word, _figure(worst.error))
 
 
 def _figure(error: float) -> str:

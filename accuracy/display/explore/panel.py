@@ -149,7 +149,7 @@ class Sections(Panel):
             self.arrange(self.choice, self.status, *self.made.values())
 
 
-class Slot(widgets.VBox):
+class Holder(widgets.VBox):
     """Holds one widget at a time. A widget lives until it is closed, and so does its result."""
 
     children: Sequence[widgets.Widget]

@@ -15,7 +15,7 @@ _PAGE = 10
 _BUTTON_WIDTH, _LEAST_WIDTH = 68, 760
 
 
-class Rows(widgets.VBox):
+class PagedRows(widgets.VBox):
     """`columns` gives each column's share of the width. A button calls `choose(key)`, unless
     `obstacle(key)` gives a reason why it cannot."""
 

@@ -10,7 +10,7 @@ import ipywidgets as widgets
 
 from accuracy.display.explore.clicks import Cells, Screen
 from accuracy.display.explore.panel import Panel, badge, line, note, wide
-from accuracy.display.explore.trees import ROOT, Node, Tree
+from accuracy.display.explore.trees import ROOT, Tree, TreeNode
 from accuracy.display.plots.canvas import Canvas
 from accuracy.display.plots.hazards import SEVERITY, drawn_hazards, hazards_by_step
 from accuracy.tables import html_table
@@ -52,7 +52,9 @@ class WatchExplorer(Panel):
         for path in (*(x.where for x in watch.ranges), *hazards):
             worst = min((x.name for x in hazards.get(path, ())), key=[*SEVERITY].index, default="")
             figure = f"{largest[path]:.3g}" if path in largest else ""
-            nodes[path] = Node("", SEVERITY.get(worst, "accurate"), worst or "no hazard", figure)
+            nodes[path] = TreeNode(
+                "", SEVERITY.get(worst, "accurate"), worst or "no hazard", figure
+            )
         self.tree = Tree(self, nodes, _LARGEST, self._describe)
         headline = widgets.HTML(note(watch.headline(), "accuracy-title"))
         seen = [self.screen] * bool(hazards) + [self.tree, self.detail] * bool(nodes)
@@ -113,7 +115,7 @@ class CaptureExplorer(Panel):
         self.detail.value = note(path or ROOT, "accuracy-title") + table
 
 
-def _captured(tensors: list[Content]) -> Node:
+def _captured(tensors: list[Content]) -> TreeNode:
     sizes = [x.largest for x in tensors if x.largest is not None and not x.is_gradient]
     state = ("error", "NaN or +∞") if any(x.spoilt for x in tensors) else ("", "")
-    return Node(tensors[0].kind, *state, f"{max(sizes):.3g}" if sizes else "")
+    return TreeNode(tensors[0].kind, *state, f"{max(sizes):.3g}" if sizes else "")

@@ -8,7 +8,7 @@ import ipywidgets as widgets
 
 from accuracy.display.explore.panel import Panel, labelled, line, note
 from accuracy.display.explore.results import ResultExplorer
-from accuracy.display.explore.rows import Rows
+from accuracy.display.explore.rows import PagedRows
 from accuracy.words import WORST_FIRST
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class SurveyExplorer(Panel):
         }
         self.filters["verdict"].options = [_ANY, _NOT_OK, *order.verdict.unique()]
         self.filters["verdict"].value = _ANY
-        self.rows = Rows(self, _COLUMNS, "Open", self._open)
+        self.rows = PagedRows(self, _COLUMNS, "Open", self._open)
         self.detail, self.opened = widgets.HTML(), ResultExplorer()
         controls = [self.op, *self.filters.values()]
         self.arrange(line(*controls), self.rows, self.detail, self.status, self.opened)

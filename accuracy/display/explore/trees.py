@@ -20,7 +20,7 @@ ROOT = "(the model)"
 
 
 @dataclass(frozen=True)
-class Node:
+class TreeNode:
     """`verdict` gives its colour, and `word` stands in its badge in place of that."""
 
     kind: str = ""
@@ -37,16 +37,20 @@ class Tree(widgets.VBox):
     """`nodes` go by path. Those that lie between them, such as a ModuleList, are added."""
 
     def __init__(
-        self, panel: Panel, nodes: Mapping[str, Node], figure: str, describe: Callable[[str], None]
+        self,
+        panel: Panel,
+        nodes: Mapping[str, TreeNode],
+        figure: str,
+        describe: Callable[[str], None],
     ) -> None:
         self._describe = describe
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, TreeNode] = {}
         self._children: dict[str, list[str]] = defaultdict(list)
-        self._inside: dict[str, list[Node]] = defaultdict(list)
-        for path, node in {**nodes, "": nodes.get("", Node())}.items():
+        self._inside: dict[str, list[TreeNode]] = defaultdict(list)
+        for path, node in {**nodes, "": nodes.get("", TreeNode())}.items():
             for each in _lineage(path):
                 if each not in self._nodes:
-                    self._nodes[each] = nodes.get(each, Node())
+                    self._nodes[each] = nodes.get(each, TreeNode())
                     self._children[each.rpartition(".")[0]] += [each] * bool(each)
                 self._inside[each] += [node] * (each != path and node.has_trouble)
         #: The path that each line opens.
@@ -106,7 +110,7 @@ class Tree(widgets.VBox):
         return _html(path, sign, _name(path), node.kind, badges, node.figure, path == lineage[-1])
 
 
-def _tally(nodes: list[Node]) -> str:
+def _tally(nodes: list[TreeNode]) -> str:
     """A badge for the worst of the trouble that is folded away."""
     counts = Counter((node.verdict, node.word or node.verdict) for node in nodes)
     if not counts:

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch, Polygon
 
 from accuracy.display.plots.canvas import Canvas
 from accuracy.display.plots.elements import RING, backends_of, elements_of, key_entry, subject
-from accuracy.display.plots.palette import FAINT, INK, Look, backend_looks
+from accuracy.display.plots.palette import FAINT, INK, Marking, backend_looks
 from accuracy.display.plots.scales import LARGEST, ErrorAxis, InputScale
 from accuracy.floats import format_of
 
@@ -65,7 +65,7 @@ def draw_points(
     scale: InputScale,
     x: np.ndarray,
     errors: dict[str, np.ndarray],
-    looks: dict[str, Look],
+    looks: dict[str, Marking],
     found: dict[str, np.ndarray] | None = None,
 ) -> None:
     """Errors as points. Later backends are drawn smaller, so equal ones hide nobody.
@@ -87,7 +87,7 @@ def draw_points(
             ax.plot(places[finite], np.minimum(worst[finite], LARGEST), **RING)
 
 
-def key(result: object, looks: dict[str, Look]) -> list[Artist]:
+def key(result: object, looks: dict[str, Marking]) -> list[Artist]:
     """The legend of a picture with an ErrorAxis."""
     entries = [key_entry(label, each, looks[label]) for label, each in backends_of(result).items()]
     rounding = Line2D([], [], color=FAINT, linewidth=0.8, dashes=(4, 3), label="correct rounding")

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 
 from accuracy import metrics
 from accuracy.display.plots.canvas import plain
-from accuracy.display.plots.palette import INK, Look
+from accuracy.display.plots.palette import INK, Marking
 from accuracy.display.plots.scales import ulps
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
@@ -31,7 +31,7 @@ RING: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Elements:
+class Scatter:
     """Flat arrays of one length: each argument, the true value, and each backend's ULP error."""
 
     arguments: list[np.ndarray]
@@ -95,7 +95,7 @@ def state_of(summary: Any) -> str:
     return "no elements" if state in ("ran", "accurate") else state
 
 
-def key_entry(label: str, summary: Any, look: Look) -> Line2D:
+def key_entry(label: str, summary: Any, look: Marking) -> Line2D:
     """A backend's line in the legend, with its worst error or the reason why it has none."""
     if not is_measured(summary):
         return Line2D([], [], linestyle="", label=f"{plain(label, 40)}: {state_of(summary)}")
@@ -137,7 +137,7 @@ def errors_of(part: Measurement) -> np.ndarray:
     return as_array(metrics.ulp_error(part.output, part.precise))
 
 
-class Cells:
+class Raster:
     """An output's positions as a grid of at most `height` by `width` cells. Its leading
     dimensions make the rows."""
 
@@ -175,7 +175,7 @@ class Cells:
         return as_array(values)
 
 
-def elements_of(result: Sweep | Comparison, arity: int) -> Elements:
+def elements_of(result: Sweep | Comparison, arity: int) -> Scatter:
     """Raises AccuracyError unless each output element belongs to one value of each argument."""
     if hasattr(result, "measurements"):
         return _compared(result, arity)  # type: ignore[arg-type]
@@ -192,7 +192,7 @@ def elements_of(result: Sweep | Comparison, arity: int) -> Elements:
     precise = as_array(result.precise)
     found = {label: _found(result[label], each) for label, each in errors.items()}
     found = {label: points for label, points in found.items() if points.size}
-    return Elements(list(columns), result.dtype, result.output_dtype, precise, errors, found)
+    return Scatter(list(columns), result.dtype, result.output_dtype, precise, errors, found)
 
 
 def _found(summary: SweepErrors, sampled: np.ndarray) -> np.ndarray:
@@ -222,7 +222,7 @@ def _fitting_inputs(result: Comparison) -> list[torch.Tensor]:
     return [each for each in result.inputs if _broadcasts(tuple(each.shape), shape)]
 
 
-def _compared(result: Comparison, arity: int) -> Elements:
+def _compared(result: Comparison, arity: int) -> Scatter:
     if len(fitting := _fitting_inputs(result)) < arity:
         raise AccuracyError(
             f"this picture needs one output and {('an input', 'two inputs')[arity - 1]} of its "
@@ -230,7 +230,7 @@ def _compared(result: Comparison, arity: int) -> Elements:
         )
     parts = {label: found[0] for label, m in result.items() if (found := measured_parts(m))}
     first = next(iter(parts.values()))
-    return Elements(
+    return Scatter(
         [np.broadcast_to(as_array(each), first.precise.shape).ravel() for each in fitting],
         fitting[0].dtype,
         first.precise.dtype,

@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from accuracy.display.plots.canvas import Canvas, plain
-from accuracy.display.plots.palette import BLUE, GREEN, ORANGE, RED, WASH, Look
+from accuracy.display.plots.palette import BLUE, GREEN, ORANGE, RED, WASH, Marking
 
 if TYPE_CHECKING:
     from accuracy.studies.watch.result import Hazard, Watch
@@ -19,10 +19,10 @@ SEVERITY = {
     **dict.fromkeys(("near_overflow", "underflow", "lost_update"), "inaccurate"),
 }
 _LOOKS = {
-    "nonfinite": Look(RED, "X"),
-    "near_overflow": Look(ORANGE, "^"),
-    "underflow": Look(BLUE, "v"),
-    "lost_update": Look(GREEN, "s"),
+    "nonfinite": Marking(RED, "X"),
+    "near_overflow": Marking(ORANGE, "^"),
+    "underflow": Marking(BLUE, "v"),
+    "lost_update": Marking(GREEN, "s"),
 }
 _MOST_OF_A_KIND = 8
 

@@ -22,7 +22,7 @@ from accuracy.display.plots.canvas import WIDTH, Canvas, plain
 from accuracy.display.plots.curves import draw_points, key
 from accuracy.display.plots.elements import (
     RING,
-    Cells,
+    Raster,
     backends_of,
     elements_of,
     extent,
@@ -110,14 +110,14 @@ def error_by_position(canvas: Canvas, result: Comparison | Measurement) -> None:
     title = f"Where the errors of {subject(result)} sit"
     shape, *others = {part.output.shape for part in worst.values()}
     if not others and sum(size > 1 for size in shape) < 2:
-        cells = Cells(shape, _POINTS, _POINTS)
+        cells = Raster(shape, _POINTS, _POINTS)
         errors = {label: cells.worst_errors(part).ravel() for label, part in worst.items()}
         _along_a_line(canvas, result, title, errors, math.prod(cells.steps))
         return
     panels, grids, outlined = _panels(canvas, result, title, 3.9), [], False
     for label, part in worst.items():
         ax, each = panels[label], part.output
-        cells = Cells(each.shape, _CELLS, _CELLS)
+        cells = Raster(each.shape, _CELLS, _CELLS)
         grids.append(_levels(cells.worst_errors(part)))
         height, width = (n * step - 0.5 for n, step in zip(cells.grid, cells.steps, strict=True))
         corners = (-0.5, width, height, -0.5)

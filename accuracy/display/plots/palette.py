@@ -25,7 +25,7 @@ def ink_on(ground: str) -> str:
 
 
 @dataclass(frozen=True)
-class Look:
+class Marking:
     """How a backend or a verdict is drawn."""
 
     colour: str
@@ -33,34 +33,34 @@ class Look:
 
 
 _BACKENDS = {
-    "eager": Look(BLUE, "o"),
-    "refs": Look(ORANGE, "s"),
-    "inductor": Look(GREEN, "D"),
-    "xnnpack": Look("#cc79a7", "v"),
-    "onnxruntime": Look(SKY, "P"),
-    "executorch": Look(RED, "^"),
-    "decomp": Look("#332288", "X"),
-    "jit": Look("#999933", "<"),
-    "xnnpack-int8": Look("#882255", ">"),
-    "nvfuser": Look("#117733", "p"),
-    "export": Look("#44aa99", "h"),
-    "jit-saved": Look("#661100", "d"),
-    "autocast-float16": Look("#aa4499", "*"),
-    "autocast-bfloat16": Look("#222222", "H"),
+    "eager": Marking(BLUE, "o"),
+    "refs": Marking(ORANGE, "s"),
+    "inductor": Marking(GREEN, "D"),
+    "xnnpack": Marking("#cc79a7", "v"),
+    "onnxruntime": Marking(SKY, "P"),
+    "executorch": Marking(RED, "^"),
+    "decomp": Marking("#332288", "X"),
+    "jit": Marking("#999933", "<"),
+    "xnnpack-int8": Marking("#882255", ">"),
+    "nvfuser": Marking("#117733", "p"),
+    "export": Marking("#44aa99", "h"),
+    "jit-saved": Marking("#661100", "d"),
+    "autocast-float16": Marking("#aa4499", "*"),
+    "autocast-bfloat16": Marking("#222222", "H"),
 }
 
-VERDICTS: dict[str, Look] = {
-    Verdict.ACCURATE: Look("#d6e9f5", "✓"),
-    Verdict.WITHIN_BUDGET: Look("#92c5e4", "≈"),
-    Verdict.INACCURATE: Look("#f3bd4e", "!"),
-    Verdict.WRONG: Look("#c24e00", "✗"),
-    Verdict.UNDECIDED: Look("#c9c3dc", "?"),
-    Verdict.SKIPPED: Look("#f1f2f4", "–"),
-    Verdict.ERROR: Look("#33302e", "E"),
+VERDICTS: dict[str, Marking] = {
+    Verdict.ACCURATE: Marking("#d6e9f5", "✓"),
+    Verdict.WITHIN_BUDGET: Marking("#92c5e4", "≈"),
+    Verdict.INACCURATE: Marking("#f3bd4e", "!"),
+    Verdict.WRONG: Marking("#c24e00", "✗"),
+    Verdict.UNDECIDED: Marking("#c9c3dc", "?"),
+    Verdict.SKIPPED: Marking("#f1f2f4", "–"),
+    Verdict.ERROR: Marking("#33302e", "E"),
 }
 
 
-def backend_looks(labels: Iterable[str]) -> dict[str, Look]:
+def backend_looks(labels: Iterable[str]) -> dict[str, Marking]:
     """A built-in backend always has the same look. Others take, in order, those not in use."""
     labels = list(dict.fromkeys(labels))
     others = list(_BACKENDS.items())[2:]
@@ -68,4 +68,4 @@ def backend_looks(labels: Iterable[str]) -> dict[str, Look]:
     return {label: _BACKENDS.get(label) or next(spare) for label in labels}
 
 
-_OTHER = Look(FAINT, "8")
+_OTHER = Marking(FAINT, "8")

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
-from accuracy.display.plots.palette import FAINT, INK, WASH, Look
+from accuracy.display.plots.palette import FAINT, INK, WASH, Marking
 
 #: Larger magnitudes are drawn here, because matplotlib's own arithmetic must not overflow.
 LARGEST = 1e300
@@ -178,7 +178,9 @@ class ErrorAxis:
         middle = bottom + self._height / 2
         ax.text(-0.008, middle, label, transform=ax.transAxes, ha="right", va="center", size=9)
 
-    def draw(self, x: np.ndarray, errors: np.ndarray, look: Look, lane: int, size: float) -> None:
+    def draw(
+        self, x: np.ndarray, errors: np.ndarray, look: Marking, lane: int, size: float
+    ) -> None:
         """One backend's errors as points."""
         style = {"color": look.colour, "marker": look.marker, "linestyle": "", "mew": 0}
         finite = np.isfinite(errors)

@@ -11,7 +11,7 @@ from accuracy.gate import Outcome, unjudged
 from accuracy.studies.atomic import StrPath
 from accuracy.studies.diff.classify import classify, growth
 from accuracy.studies.diff.compatibility import is_complete, require_comparable
-from accuracy.studies.diff.pairs import Pair, binade_pairs, paired, rows_of
+from accuracy.studies.diff.pairs import RowPair, binade_pairs, paired, rows_of
 from accuracy.studies.diff.result import BLOCKING, CHANGES, Change, Diff
 from accuracy.studies.environment import differences
 from accuracy.studies.known import Known, excuse, read_known, unused
@@ -52,7 +52,7 @@ def diff(
             f"the two {kind_of(old)} results have no case in common; give two runs of the same "
             "operators and dtypes"
         )
-    found: list[tuple[str | None, Pair]] = []
+    found: list[tuple[str | None, RowPair]] = []
     for pair in paired(earlier, later):
         parts = binade_pairs(old, new, pair, max_growth) if isinstance(old, Sweep) else []
         found += parts or [(classify(*pair, max_growth), pair)]
@@ -71,12 +71,12 @@ def _opened(result: Any) -> tuple[Any, dict[str, Any] | None]:
     return result, result.environment if isinstance(result, Survey) else None
 
 
-def _subject(pair: Pair) -> Row:
+def _subject(pair: RowPair) -> Row:
     """The row that a known entry has to cover."""
     return pair.now or {**(pair.was or {}), "verdict": "vanished", "cause": None, "reason": None}
 
 
-def _change(name: str, pair: Pair, entries: list[Known]) -> Change:
+def _change(name: str, pair: RowPair, entries: list[Known]) -> Change:
     (was, now), row = pair, _subject(pair)
     return Change(
         name,

@@ -29,7 +29,7 @@ Rows = dict[tuple[Any, ...], Row]
 _FAITHFUL_ULP = 1.0
 
 
-class Pair(NamedTuple):
+class RowPair(NamedTuple):
     """A case's row in each run, or None where it is absent."""
 
     was: Row | None
@@ -74,16 +74,16 @@ def _status(row: Row) -> str:
     return "undecided" if status == "ran" and not row["count"] else status
 
 
-def paired(earlier: Rows, later: Rows) -> Iterator[Pair]:
+def paired(earlier: Rows, later: Rows) -> Iterator[RowPair]:
     """A pair for each output. A backend that gave none in one run changes as a whole."""
     for key in {**later, **earlier}:
         was, now = earlier.get(key), later.get(key)
         old, new = ((row or {}).get("outputs") or {} for row in (was, now))
         if not (was and now and old and new and max(len(old), len(new)) > 1):
-            yield Pair(was, now)
+            yield RowPair(was, now)
             continue
         for path in {**new, **old}:
-            yield Pair(_output_row(was, path), _output_row(now, path))
+            yield RowPair(_output_row(was, path), _output_row(now, path))
 
 
 def _output_row(whole: Row, path: str) -> Row | None:
@@ -100,8 +100,8 @@ def _part_of(whole: Row, case: str) -> Row:
 
 
 def binade_pairs(
-    old: Sweep, new: Sweep, pair: Pair, max_growth: float | None
-) -> list[tuple[str | None, Pair]]:
+    old: Sweep, new: Sweep, pair: RowPair, max_growth: float | None
+) -> list[tuple[str | None, RowPair]]:
     """The changes in one backend's binades, and in the total of those that did not change.
 
     Neighbours that changed alike make one pair. There are none if no binade changed.
@@ -116,16 +116,16 @@ def binade_pairs(
         if (b.low, b.high) in earlier
     ]
 
-    def rows(case: str, summaries: Iterable[Summary]) -> Pair:
+    def rows(case: str, summaries: Iterable[Summary]) -> RowPair:
         figures = (summary.figures() for summary in summaries)
-        return Pair(*(_part_of(now, case) | f | {"verdict": _status(f)} for f in figures))
+        return RowPair(*(_part_of(now, case) | f | {"verdict": _status(f)} for f in figures))
 
     def change(both: tuple[Binade, Binade]) -> str | None:
         name = classify(*rows("", both), max_growth)
         faithful = all(binade.max_ulp <= _FAITHFUL_ULP for binade in both)
         return None if faithful and name != "undecided" else name
 
-    found: list[tuple[str | None, Pair]] = []
+    found: list[tuple[str | None, RowPair]] = []
     steady: list[tuple[Binade, Binade]] = []
     for name, group in itertools.groupby(shared, change):
         run = list(group)

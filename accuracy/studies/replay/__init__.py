@@ -22,7 +22,7 @@ from accuracy.studies.replay.evidence import (
     eager_agreements,
     has_eager_figure,
 )
-from accuracy.studies.replay.inputs import Candidate, Match, Rebuilder, best_fit
+from accuracy.studies.replay.inputs import Match, Rebuilder, Rebuilt, best_fit
 from accuracy.studies.replay.result import Replay, Replays
 from accuracy.verdict.results import Comparison
 
@@ -146,10 +146,10 @@ def _default_backends(failure: Failure) -> Defaults:
     return Defaults(("eager", tested))
 
 
-def _search(failure: Failure, rebuilder: Rebuilder) -> tuple[Candidate, list[Agreement], int]:
+def _search(failure: Failure, rebuilder: Rebuilder) -> tuple[Rebuilt, list[Agreement], int]:
     """The likeliest inputs, the figures that they reproduce, and how many inputs were tried."""
     checkable = has_eager_figure(failure)
-    best: Candidate | None = None
+    best: Rebuilt | None = None
     weak: list[Agreement] = []
     for tries, candidate in enumerate(rebuilder.candidates(every_seed=checkable), 1):
         found: list[Agreement] = []
@@ -184,7 +184,7 @@ def _reproductions(failure: Failure, comparison: Comparison) -> list[Agreement]:
 
 
 def _evidence(
-    failure: Failure, chosen: Candidate, proof: Agreement | None, agreements: list[Agreement]
+    failure: Failure, chosen: Rebuilt, proof: Agreement | None, agreements: list[Agreement]
 ) -> str:
     if proof:
         call = describe_call(chosen.inputs, chosen.kwargs)

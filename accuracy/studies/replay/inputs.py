@@ -52,7 +52,7 @@ class Match(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Rebuilt:
     """Arguments on the CPU, and why they may differ from the test's."""
 
     inputs: tuple[Any, ...]
@@ -93,7 +93,7 @@ class Rebuilder:
         suites = dict.fromkeys(filter(None, (suite, parts and parts.suite)))
         self._seeds = [opinfo.seed_of_test(f"{name}.{self.template}") for name in suites]
 
-    def candidates(self, every_seed: bool) -> Iterator[Candidate]:
+    def candidates(self, every_seed: bool) -> Iterator[Rebuilt]:
         """The samples that fit the log, seeded as PyTorch does now or in every way that it has."""
         # Older versions use one seed for all tests, and the oldest do not reset it between samples.
         seeds = (*self._seeds, opinfo.DEFAULT_SEED, None)
@@ -110,7 +110,7 @@ class Rebuilder:
                 else:
                     yield from self._samples(seed, None)
 
-    def _samples(self, seed: int | None, logged: Call | None) -> Iterator[Candidate]:
+    def _samples(self, seed: int | None, logged: Call | None) -> Iterator[Rebuilt]:
         failure, info = self._failure, self._info
         reference = failure.sample_kind == "reference" or (
             failure.sample_kind is None and _USES_REFERENCE_INPUTS.search(self.template)
@@ -146,7 +146,7 @@ class Rebuilder:
             return None
         return Match.EXACT if same_index else Match.MOVED
 
-    def _described(self, call: Call, seed: int | None) -> Candidate:
+    def _described(self, call: Call, seed: int | None) -> Rebuilt:
         generator = CudaGenerator(opinfo.DEFAULT_SEED)
         with self._drawing(generator, seed) as device:
             arguments = tree_map(lambda leaf: self._realise(leaf, device), tuple(call))
@@ -195,20 +195,20 @@ class Rebuilder:
 
     def _candidate(
         self, arguments: Any, match: Match, index: int | None, caveats: set[str]
-    ) -> Candidate:
+    ) -> Rebuilt:
         inputs, kwargs = tree_map(_on_cpu, arguments)
         reasons = sorted(caveats)
         if self._failure.device not in ("cpu", "cuda", None):
             reasons.append(f"the random generator of {self._failure.device} is not reproduced")
         if _MAKES_OWN_INPUTS.search(self.template):
             reasons.append("this test puts in values of its own, which are not rebuilt")
-        return Candidate(inputs, kwargs, match, index, tuple(reasons))
+        return Rebuilt(inputs, kwargs, match, index, tuple(reasons))
 
 
-def best_fit(candidates: list[Candidate]) -> Candidate:
+def best_fit(candidates: list[Rebuilt]) -> Rebuilt:
     """The first that fits the log best; a scalar or empty sample only for lack of others."""
 
-    def is_trivial(candidate: Candidate) -> bool:
+    def is_trivial(candidate: Rebuilt) -> bool:
         leaves = tree_leaves(candidate.inputs)
         return all(math.prod(getattr(leaf, "shape", ())) <= 1 for leaf in leaves)
 

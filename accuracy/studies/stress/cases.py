@@ -19,7 +19,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Case:
+class StressCase:
     """`choices()` yields arguments, of which the first that eager accepts is the case.
 
     It yields none where the case means nothing for these inputs, such as a transposed vector.
@@ -72,9 +72,9 @@ def _resize(shapes: Mapping[int, Sequence[int]], tensor: Tensor) -> Tensor | Non
     return layouts.resized(tensor, shapes[id(tensor)]) if id(tensor) in shapes else None
 
 
-def cases_of(given: Arguments) -> Iterator[Case]:
+def cases_of(given: Arguments) -> Iterator[StressCase]:
     """Every case, with its tensors not made yet."""
-    yield Case("given", "as given", lambda: [given])
+    yield StressCase("given", "as given", lambda: [given])
 
     floats = {
         name: tensor
@@ -82,24 +82,24 @@ def cases_of(given: Arguments) -> Iterator[Case]:
         if tensor.is_floating_point() or tensor.is_complex()
     }
     for name, change in VALUES.items():
-        yield Case("values", name, partial(_varied, given, change))
+        yield StressCase("values", name, partial(_varied, given, change))
     # With several inputs, a special value in one can hide what happens to another.
     for name, change in (POISONS | VALUES if len(floats) > 1 else POISONS).items():
         for place, tensor in floats.items():
             label = f"{name} in {place}" if len(floats) > 1 else name
-            yield Case("values", label, partial(_varied, given, change, tensor))
+            yield StressCase("values", label, partial(_varied, given, change, tensor))
 
     for name, change in layouts.LAYOUTS.items():
-        yield Case("layouts", name, partial(_varied, given, change))
+        yield StressCase("layouts", name, partial(_varied, given, change))
     for size in layouts.SIZES:
         ways = partial(layouts.with_dimension, size=size)
-        yield Case("layouts", f"dimension of {size}", partial(_resized, given, ways))
-    yield Case("layouts", "125 elements", partial(_resized, given, layouts.with_125_elements))
+        yield StressCase("layouts", f"dimension of {size}", partial(_resized, given, ways))
+    yield StressCase("layouts", "125 elements", partial(_resized, given, layouts.with_125_elements))
 
-    yield Case("state", "run twice", lambda: [given])
+    yield StressCase("state", "run twice", lambda: [given])
     for name in ("transposed", "sliced", "channels_last", "unaligned offset"):
         choices = partial(_varied, given, layouts.LAYOUTS[name])
-        yield Case("state", f"prepared as given, called {name}", choices, given)
+        yield StressCase("state", f"prepared as given, called {name}", choices, given)
     for other in _varied(given, layouts.LAYOUTS["transposed"]):
         dense = partial(_varied, given, layouts.LAYOUTS["nan past the end"])
-        yield Case("state", "prepared transposed, called contiguous", dense, other)
+        yield StressCase("state", "prepared transposed, called contiguous", dense, other)

@@ -29,7 +29,7 @@ from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.truth.api import check_options
 from accuracy.progress import progress
 from accuracy.studies.outputs import by_output, signal_of
-from accuracy.studies.stress.cases import GROUPS, Arguments, Case, cases_of, replace_tensors
+from accuracy.studies.stress.cases import GROUPS, Arguments, StressCase, cases_of, replace_tensors
 from accuracy.studies.stress.result import Stress, StressRow
 from accuracy.verdict.results import Cause, Measurement
 from accuracy.words import Verdict
@@ -89,12 +89,12 @@ def _without_chance_causes(rows: tuple[StressRow, ...]) -> tuple[StressRow, ...]
     )
 
 
-def _select(cases: list[Case], patterns: str | Iterable[str] | None) -> list[Case]:
+def _select(cases: list[StressCase], patterns: str | Iterable[str] | None) -> list[StressCase]:
     if patterns is None:
         return cases
     wanted = list(patterns) if isinstance(patterns, list | tuple | set) else [patterns]
 
-    def matches(case: Case, pattern: Any) -> bool:
+    def matches(case: StressCase, pattern: Any) -> bool:
         return pattern in (case.group, case.name) or fnmatchcase(case.name, str(pattern))
 
     for pattern in wanted:
@@ -128,7 +128,7 @@ class _Bench:
         self.unused = {b: Snapshot(b.given) for b in backends.values() if callable(b.given)}
         self.as_given: dict[Backend, Ready] = {}
 
-    def rows(self, case: Case) -> Iterator[StressRow]:
+    def rows(self, case: StressCase) -> Iterator[StressRow]:
         refusal = None
         for arguments in case.choices():
             try:
@@ -154,7 +154,7 @@ class _Bench:
         return self.as_given[backend]
 
     def _ready(
-        self, backend: Backend, case: Case, arguments: Arguments, program: Recording
+        self, backend: Backend, case: StressCase, arguments: Arguments, program: Recording
     ) -> Ready:
         if not backend.can_rerun and case.group != "given":
             reason = "a finished output cannot be run on other inputs"
@@ -173,7 +173,9 @@ class _Bench:
         same = arguments is self.given or (reusable and _layout(arguments) == _layout(self.given))
         return usual if same and case.group != "layouts" else self._prepare(backend, arguments)
 
-    def _measure(self, case: Case, arguments: Arguments, program: Recording) -> Iterator[StressRow]:
+    def _measure(
+        self, case: StressCase, arguments: Arguments, program: Recording
+    ) -> Iterator[StressRow]:
         readies = {
             label: replace(self._ready(b, case, arguments, program), program=program)
             for label, b in self.backends.items()
@@ -214,7 +216,7 @@ class _Bench:
     def _stale(
         self,
         backend: Backend,
-        case: Case,
+        case: StressCase,
         arguments: Arguments,
         found: Measurement,
         judge: Callable[[Run], Measurement],

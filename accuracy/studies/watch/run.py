@@ -63,7 +63,7 @@ class _Loop:
         self._hooks = ExitStack()
         #: The step under way, and the last one of which anything was seen.
         self._step, self._counted = 0, -1
-        self._update: updates.Step | None = None
+        self._update: updates.OptimizerStep | None = None
         self._scaler: GradScaler | None = None
         #: Whether a scaler is deciding on the step, and has not called the optimizer.
         self._withheld = False
@@ -142,7 +142,7 @@ class _Loop:
         self._withheld = False
         if self._passes.active:
             self._end_step()
-            self._update = updates.Step(optimizer, self._passes.parameters)
+            self._update = updates.OptimizerStep(optimizer, self._passes.parameters)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         update, self._update = self._update, None

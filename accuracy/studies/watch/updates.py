@@ -36,7 +36,7 @@ class Update:
     lost: str = ""
 
 
-class Step:
+class OptimizerStep:
     """Made just before the optimizer's step, and read just after it."""
 
     def __init__(self, optimizer: Optimizer, names: Mapping[int, str]) -> None:
