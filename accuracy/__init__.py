@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from accuracy.analysis.tolerance import Tolerance as Tolerance
     from accuracy.analysis.tolerance import tolerance as tolerance
     from accuracy.backends.registry import register_backend as register_backend
+    from accuracy.causes import CauseName as CauseName
     from accuracy.display.explore import explore as explore
     from accuracy.display.plots import plot as plot
     from accuracy.errors import AccuracyError as AccuracyError
@@ -71,6 +72,7 @@ _HOMES = {
     "Advice": "analysis.explain.result",
     "Case": "studies.survey.cases",
     "Cause": "verdict.results",
+    "CauseName": "causes",
     "Check": "studies.check",
     "Comparison": "verdict.results",
     "Diff": "studies.diff",

@@ -10,7 +10,7 @@ import torch
 
 from accuracy.causes import explain_case
 from accuracy.causes.case import Case
-from accuracy.causes.elements import Elements, flat_real, same
+from accuracy.causes.elements import PLAIN, Elements, flat_real, same
 from accuracy.floats import format_of
 from accuracy.metrics import summarize
 from accuracy.metrics.pairs import Pairs, is_integer, outputs, pair
@@ -86,5 +86,5 @@ def _elements(pairs: Pairs) -> Elements:
     found = Elements(actual, truth, residual, zeros.masked_fill(~known, torch.inf), known, fmt)
     differs = known & ~same(found.round(actual), found.rounded)
     # With no budget to go by, a few ULP are taken to be innocent, unless there is nothing worse.
-    large = differs & (found.size > (12 if fmt else 0))
+    large = differs & (found.size > (PLAIN if fmt else 0))
     return replace(found, bad=large if large.any() else differs)

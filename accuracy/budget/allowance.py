@@ -124,6 +124,10 @@ class Budget:
             part._allowances = [self.allowance(place).of(tile) for place in tile.places]
         return part
 
+    def widths(self, part: Program) -> Widths:
+        declared = self.narrow if self.numerics.intermediates else None
+        return Widths(part, self.tiling.program, declared)
+
     def allowance(self, place: int) -> Allowance:
         return self._allowances[place]
 
@@ -262,8 +266,7 @@ class Budget:
         watcher: Watcher | None = None,
         ways: Ways | None = None,
     ) -> tuple[list[Outcome], Steps]:
-        declared = self.narrow if self.numerics.intermediates else None
-        math, widths = self._math, Widths(program, self.tiling.program, declared)
+        math, widths = self._math, self.widths(program)
         steps = Steps(program, widths, math, self.numerics, self.runs_on, watcher, ways)
         with plain_settings(), using(self.tiling.limits):
             outside = {

@@ -50,10 +50,42 @@ def budget_of(
     program: Program | Tiling, numerics: Numerics, runs_on: str, *, spelt_out: bool
 ) -> Budget:
     """Emulated for a deep model in half precision, and otherwise by the rounding model."""
-    budget = Emulated(program, numerics, runs_on, spelt_out=spelt_out)
-    return (
-        budget if budget.suits() else Budget(budget.tiling, numerics, runs_on, spelt_out=spelt_out)
-    )
+    budget = Budget(program, numerics, runs_on, spelt_out=spelt_out)
+    if _suits_emulation(budget):
+        return Emulated(budget.tiling, numerics, runs_on, spelt_out=spelt_out)
+    return budget
+
+
+def _suits_emulation(budget: Budget) -> bool:
+    """Whether half-precision roundings make all the error, and no late decision can flip."""
+    program, in_int8 = budget.program, budget.numerics.operands == _INT8
+    numerics = replace(budget.numerics, operands=None) if in_int8 else budget.numerics
+    plain = replace(numerics, intermediates=None) == STANDARD and not budget.is_calibrated
+    if len(program.steps) <= _DEEP or program.undefined or program.restated or not plain:
+        return False
+    widths = budget.widths(program)
+    depths: dict[Ref, int] = {}
+    #: For each inexact value, whether a half-precision rounding has touched it.
+    rounded: dict[Ref, bool] = {}
+    read = {*program.outputs, *(ref for step in program.steps for ref in step.operands)}
+    for step in program.steps:
+        outputs = read.intersection(step.outputs)
+        depth = max((depths.get(ref, 0) for ref in step.operands), default=0)
+        floats = [ref for ref in outputs if not ref.is_discrete]
+        jumps = len(floats) < len(outputs) or has_trait(step, _JUMPS)
+        if depth and (jumps or step.casts == "keep") and not has_trait(step, Trait.TESTS_RANGE):
+            return False
+        if any(ref.dtype.is_complex or widths.of(ref).bits not in (16, 32) for ref in floats):
+            return False
+        if any(x.device == budget.runs_on for x in step.declarations) and depth:
+            return False
+        depths.update(dict.fromkeys(floats, depth + has_trait(step, Trait.PRODUCT)))
+        inherited = [rounded[ref] for ref in step.operands if ref in rounded]
+        for ref in floats if inherited or not step.moves else ():
+            rounded[ref] = any(inherited) or widths.of(ref).bits == 16 or in_int8
+    floats_only = all(ref.dtype.is_floating_point for ref in program.outputs)
+    halves = floats_only and all(rounded.get(ref, True) for ref in program.outputs)
+    return halves and max(depths.get(ref, 0) for ref in program.outputs) > _DEEP
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,46 +107,6 @@ class _Spread:
 
 class Emulated(Budget):
     _tile: Tile | None = None
-
-    def suits(self) -> bool:
-        """Whether half-precision roundings make all the error, and no late decision can flip."""
-        program = self.program
-        numerics = replace(self.numerics, operands=None) if self._in_int8 else self.numerics
-        plain = replace(numerics, intermediates=None) == STANDARD and not self.is_calibrated
-        if len(program.steps) <= _DEEP or program.undefined or program.restated or not plain:
-            return False
-        widths = self._widths
-        depths: dict[Ref, int] = {}
-        #: For each inexact value, whether a half-precision rounding has touched it.
-        rounded: dict[Ref, bool] = {}
-        read = {*program.outputs, *(ref for step in program.steps for ref in step.operands)}
-        for step in program.steps:
-            outputs = read.intersection(step.outputs)
-            depth = max((depths.get(ref, 0) for ref in step.operands), default=0)
-            floats = [ref for ref in outputs if not ref.is_discrete]
-            jumps = len(floats) < len(outputs) or has_trait(step, _JUMPS)
-            if depth and (jumps or step.casts == "keep") and not has_trait(step, Trait.TESTS_RANGE):
-                return False
-            if any(ref.dtype.is_complex or widths.of(ref).bits not in (16, 32) for ref in floats):
-                return False
-            if any(x.device == self.runs_on for x in step.declarations) and depth:
-                return False
-            depths.update(dict.fromkeys(floats, depth + has_trait(step, Trait.PRODUCT)))
-            inherited = [rounded[ref] for ref in step.operands if ref in rounded]
-            for ref in floats if inherited or not step.moves else ():
-                rounded[ref] = any(inherited) or widths.of(ref).bits == 16 or self._in_int8
-        floats_only = all(ref.dtype.is_floating_point for ref in program.outputs)
-        halves = floats_only and all(rounded.get(ref, True) for ref in program.outputs)
-        return halves and max(depths.get(ref, 0) for ref in program.outputs) > _DEEP
-
-    @property
-    def _in_int8(self) -> bool:
-        return self.numerics.operands == _INT8
-
-    @functools.cached_property
-    def _widths(self) -> Widths:
-        declared = self.narrow if self.numerics.intermediates else None
-        return Widths(self.program, self.program, declared)
 
     def of(self, tile: Tile) -> Budget:
         part = super().of(tile)
@@ -151,18 +143,16 @@ class Emulated(Budget):
     @functools.cached_property
     def _spreads(self) -> list[_Spread] | None:
         """None if a step has no float32 kernel."""
-        program = self.program
+        program, widths = self.program, self.widths(self.program)
         few = min(ref.shape.numel() for ref in program.outputs) < _FEW
         try:
             with plain_settings():
                 exact = program.replay(run=_in_float32)
-                nearest = program.replay(run=_Rounder(program, self._widths, self.numerics, None))
+                nearest = program.replay(run=_Rounder(program, widths, self.numerics, None))
                 tallies = [_Tally(*pair) for pair in zip(exact, nearest, strict=True)]
                 del exact, nearest
                 for seed in range(_RUNS_FOR_FEW if few else _RUNS):
-                    results = program.replay(
-                        run=_Rounder(program, self._widths, self.numerics, seed)
-                    )
+                    results = program.replay(run=_Rounder(program, widths, self.numerics, seed))
                     for tally, result in zip(tallies, results, strict=True):
                         tally.add(result)
                 return [tally.spread() for tally in tallies]

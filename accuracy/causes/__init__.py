@@ -28,6 +28,10 @@ from accuracy.words import FAULTY, Verdict, Word
 
 __all__ = ["CauseName", "explain_case", "find_causes"]
 
+#: A small error is under this share of a typical value.
+_SMALL = 0.1
+_OF_FINITE = "apart from its NaNs and infinities"
+
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
@@ -60,18 +64,28 @@ def explain_case(case: Case) -> tuple[Cause, ...]:
     """Misplaced NaNs and infinities may have one cause, and the finite errors another."""
     whole = case.whole
     first = _first_cause(case)
-    if first and first.name == "layout" and not whole.mismatch.any() and whole.relative.max() < 0.1:
+    if (
+        first
+        and first.name == "layout"
+        and not whole.mismatch.any()
+        and whole.relative.max() < _SMALL
+    ):
         # A layout may only select another kernel, as it does in cuDNN, with a fault of its own.
         deeper = _best_fit(Tier.EMULATED, case, None)
         return (deeper[1], first) if deeper and deeper[1].name != "layout" else (first,)
-    if not whole.mismatch.any() or torch.equal(whole.mismatch, whole.bad):
-        return (first,) if first else ()
     found = [first]
-    if first is None or first.name == "early_overflow":
-        found.append(_first_cause(_only(case, whole.finite)))
-    if (whole.mismatch & ~whole.rounded.isfinite()).any() and first is None:
-        found.append(_first_cause(_only(case, ~whole.finite)))
-    return tuple({cause.name: cause for cause in reversed(found) if cause}.values())[::-1]
+    if whole.mismatch.any() and not torch.equal(whole.mismatch, whole.bad):
+        if first is None or first.name == "early_overflow":
+            found.append(_among(case, whole.finite, whole.bad, _OF_FINITE))
+        if (whole.mismatch & ~whole.rounded.isfinite()).any() and first is None:
+            found.append(_among(case, ~whole.finite, whole.bad, "apart from its finite errors"))
+    # Gross errors may follow from whatever made a NaN. Small ones have a cause of their own.
+    elif whole.unweighed.any() and whole.relative.max() < _SMALL:
+        found.append(_among(case, whole.finite, whole.unweighed, _OF_FINITE))
+    causes: dict[str, Cause] = {}
+    for cause in filter(None, found):
+        causes.setdefault(cause.name, cause)
+    return tuple(causes.values())
 
 
 def _first_cause(case: Case) -> Cause | None:
@@ -104,10 +118,12 @@ def _best_fit(tier: Tier, case: Case, best: tuple[Fit, Cause] | None) -> tuple[F
     return best
 
 
-def _only(case: Case, kept: Tensor) -> Case:
+def _among(case: Case, kept: Tensor, bad: Tensor, scope: str) -> Cause | None:
+    """The cause of some of the errors, with the other elements left out."""
     whole = case.whole
     deviation = whole.deviation.masked_fill(~kept, torch.inf)
-    return replace(case, whole=replace(whole, deviation=deviation, bad=whole.bad & kept))
+    cause = _first_cause(replace(case, whole=replace(whole, deviation=deviation, bad=bad & kept)))
+    return cause and replace(cause, evidence=f"{scope}, {cause.evidence}")
 
 
 def _elements(

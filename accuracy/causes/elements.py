@@ -13,6 +13,8 @@ from accuracy.floats import Format, round_to_format, ulp
 
 # Errors are capped at this many deviations, so that their squares stay finite.
 _FARTHEST = 1e30
+#: An error of more units than this is no rounding.
+PLAIN = 12
 
 
 def flat_real(tensor: Tensor) -> Tensor:
@@ -140,6 +142,11 @@ class Elements:
     def mismatch(self) -> Tensor:
         """A NaN or an infinity, on either side, that correct rounding does not give."""
         return self.bad & ~self.finite
+
+    @cached_property
+    def unweighed(self) -> Tensor:
+        """Plain errors that the verdict passed over, since a misplaced NaN had decided it."""
+        return self.finite & ~self.bad & (self.size > PLAIN) & self.mismatch.any()
 
     @cached_property
     def error(self) -> Tensor:

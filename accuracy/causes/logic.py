@@ -191,8 +191,14 @@ def _needs_large_values(case: Case) -> bool:
 
 
 def _extent(case: Case) -> str:
-    whole = case.whole
-    outputs = counted(int(whole.bad.sum()), len(whole))
-    if case.format is None or not 0 < whole.relative.max() < 1e300:
-        return f"it is wrong in {outputs}"
-    return f"it is off in {outputs}, by up to {float(whole.relative.max()):.2g} of a typical value"
+    """NaNs and infinities have no size, so they are counted apart from the finite errors."""
+    whole, parts = case.whole, []
+    if whole.mismatch.any():
+        outputs = counted(int(whole.mismatch.sum()), len(whole))
+        parts.append(f"has a wrong or missing NaN or infinity in {outputs}")
+    if (off := whole.bad & whole.finite | whole.unweighed).any():
+        outputs, largest = counted(int(off.sum()), len(whole)), float(whole.relative[off].max())
+        has_size = case.format is not None and 0 < largest < 1e300
+        size = f"is off in {outputs}, by up to {largest:.2g} of a typical value"
+        parts.append(size if has_size else f"is wrong in {outputs}")
+    return f"it {' and '.join(parts)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.case import Case
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, share
 
@@ -16,6 +16,10 @@ def _example(case: Case) -> str:
     inputs = ", ".join(f"{float(x[index]):g}" for x in case.arguments)
     gives = f"it gives {float(sample.actual[index]):g} for a true {float(sample.rounded[index]):g}"
     return f"at {inputs}, {gives}" if inputs else gives
+
+
+def _only(case: Case) -> str:
+    return "" if case.whole.unweighed.any() else "only "
 
 
 @detector(Tier.DIRECT, rank=30)
@@ -35,7 +39,7 @@ def only_there(case: Case) -> str | None:
     if not sample.rounded[sample.bad].isfinite().any():
         where = "the true value is NaN or infinite"
     outputs = counted(int(case.whole.bad.sum()), len(case.whole))
-    return f"it is wrong only where {where} ({outputs}): {_example(case)}"
+    return f"it is wrong {_only(case)}where {where} ({outputs}): {_example(case)}"
 
 
 @detector(Tier.DIRECT, rank=40)
@@ -59,25 +63,6 @@ def probed(case: Case) -> str | None:
     )
 
 
-@detector(Tier.EMULATED, rank=90)
-def replaced(case: Case) -> Reproduction | None:
-    """The result is that for inputs whose special values were swapped for ordinary ones."""
-    if case.format is None or all(x.isfinite().all() for x in case.leaves.values()):
-        return None
-    largest = case.format.largest
-    changes = {
-        "zero": lambda x: x.nan_to_num(0.0, 0.0, 0.0),
-        "zero and the largest finite value": lambda x: x.nan_to_num(0.0, largest, -largest),
-    }
-    return case.best(
-        (
-            f"the result with NaN and infinity read as {name}",
-            case.emulate(leaves=case.changed(swap)),
-        )
-        for name, swap in changes.items()
-    )
-
-
 @detector(Tier.PATTERN, rank=70)
 def unexplained(case: Case) -> str | None:
     """NaNs or infinities out of place, when nothing else is wrong."""
@@ -92,4 +77,4 @@ def unexplained(case: Case) -> str | None:
     if torch.equal(lost, whole.mismatch) and not singular:
         return None
     outputs = counted(int(whole.bad.sum()), len(whole))
-    return f"only NaN or infinity is out of place, in {outputs}: {_example(case)}"
+    return f"{_only(case)}NaN or infinity is out of place, in {outputs}: {_example(case)}"

@@ -16,8 +16,8 @@ def by_output(measured: Measurement) -> dict[str, dict[str, Any]]:
     """Each output's verdict and figures under its path. They are stored, so names stay."""
     found = {}
     for part in measured.parts:
-        row: dict[str, Any] = {"verdict": part.verdict, "reason": part.reason}
-        row["cause"] = part.causes[0].name if part.causes else None
+        row: dict[str, Any] = {"verdict": str(part.verdict), "reason": part.reason}
+        row["cause"] = str(part.causes[0].name) if part.causes else None
         if summary := part.summary:
             row |= {name: float(getattr(summary, name)) for name in _FIGURES}
             row |= {name: int(getattr(summary, name)) for name in _COUNTS}

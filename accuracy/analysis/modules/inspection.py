@@ -18,6 +18,7 @@ from accuracy.analysis.modules.outline import Outline
 from accuracy.analysis.modules.pieces import Cutter
 from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
+from accuracy.causes import CauseName
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.floats.numerics import Numerics
@@ -267,7 +268,7 @@ class Inspection:
 
     def _causes(self, target: Boundary) -> tuple[Cause, ...]:
         if (finding := self.findings[target]).cause:
-            return (Cause(finding.cause, finding.reason),)
+            return (Cause(CauseName(finding.cause), finding.reason),)
         with self.settings():
             return self.trial(target).comparison[LABEL].causes
 

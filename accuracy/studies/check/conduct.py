@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from accuracy.causes import CauseName
 from accuracy.oracle.program import tensors_of as flatten
 
 
@@ -121,6 +122,6 @@ TESTS: dict[str, Callable[..., Any]] = {
 OF_DETERMINISM = ("the same call again", ALONE)
 #: What a wrong result means under a test, if it is the test that shows it.
 MEANINGS = {
-    ANEW: ("stale_guard", "it remembers an answer from an earlier call"),
-    UNWRITTEN: ("tail", "it leaves new memory unwritten, or reads it before writing it"),
+    ANEW: (CauseName.STALE_GUARD, "it remembers an answer from an earlier call"),
+    UNWRITTEN: (CauseName.TAIL, "it leaves new memory unwritten, or reads it before writing it"),
 }

@@ -142,7 +142,7 @@ def _summary(result: Check) -> Row:
         **row,
         "verdict": found.verdict,
         "reason": f"on {failure.case}: {found.reason}",
-        "cause": next((cause.name for cause in found.causes), None),
+        "cause": next((str(cause.name) for cause in found.causes), None),
         "evidence": next((cause.evidence for cause in found.causes), None),
         "max_ulp": found.max_ulp,
         "arguments": describe_call(failure.inputs, failure.kwargs),

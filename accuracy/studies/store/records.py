@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from accuracy.causes import CauseName
 from accuracy.errors import AccuracyError
 from accuracy.floats import BlockFormat, Format, dtype_name, parse_dtype
 from accuracy.floats.calibrated import Quantization
@@ -155,6 +156,8 @@ class Decoder:
                 for each in dataclasses.fields(cls):
                     if each.type in _WORDS and each.name in stated:
                         stated[each.name] = _WORDS[each.type](stated[each.name])
+                if cls is Cause and stated["name"] in list(CauseName):  # a later one stays text
+                    stated["name"] = CauseName(stated["name"])
                 return cls(**_unstated_fields(cls) | stated)
             case dict():
                 raise ValueError(f"an entry of no known kind, with the keys {list(value)}")

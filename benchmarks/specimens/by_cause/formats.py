@@ -229,7 +229,22 @@ faulty(
 )
 
 
+def chopped_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """It rounds its weights, as a sound kernel may, so no emulation has its bits."""
+    scores = q.float() @ k.float().mT / q.shape[-1] ** 0.5
+    weights = (scores - scores.amax(-1, True)).exp()
+    return chop(weights.bfloat16().float() @ v.float() / weights.sum(-1, True), 16).bfloat16()
+
+
 cause = "biased_rounding"
+faulty(
+    cause,
+    "chopped attention",
+    BF16,
+    F.scaled_dot_product_attention,
+    chopped_attention,
+    *[normal(1, 2, 64, 64)] * 3,
+)
 faulty(
     cause, "chopped cast", BF16, torch.exp, lambda x: chop(x.float().exp(), 16).bfloat16(), VECTOR
 )

@@ -37,6 +37,9 @@ from benchmarks.specimens.parts import (
 family = Family()
 KERNELS, faulty = family.kernels, family.faulty
 
+PACKED = normal(200, 4)(torch.Generator().manual_seed(1), F32)
+WEIGHTS = PACKED - normal(200, 4, std=0.01)(torch.Generator().manual_seed(2), F32)
+
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -59,6 +62,12 @@ def whole_vectors(fn: Function, width: int, rest: Function = torch.zeros_like) -
 def remembering(fn: Function, first: object) -> Function:
     """Keeps the last argument of its first call, which was `first`."""
     return lambda x, _: fn(x, first)
+
+
+def last_vector_overlaps(x: Tensor) -> Tensor:
+    """The last load is moved back to stay in bounds, and its first lanes are not masked."""
+    starts = (min(start, x.shape[-1] - 16) for start in range(0, x.shape[-1], 16))
+    return sum(x[:, start : start + 16] for start in starts).sum(-1)
 
 
 def racing(x: Tensor) -> Tensor:
@@ -144,6 +153,7 @@ faulty(
     normal(2, 9, 20),
     normal(4, 9, 3),
 )
+faulty(cause, "last vector counted twice", F32, total, last_vector_overlaps, ROWS)
 
 
 cause = "logic"
@@ -308,6 +318,9 @@ faulty(
     remembering(torch.mm, torch.linspace(-1, 1, 800).view(200, 4)),
     ROWS,
     normal(200, 4),
+)
+faulty(
+    cause, "weights packed before an update", F32, lambda x: x @ WEIGHTS, lambda x: x @ PACKED, ROWS
 )
 
 
