@@ -13,10 +13,11 @@ from accuracy.causes.case import Case
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, noise_like, share
 from accuracy.causes.emulation import describe_step
-from accuracy.causes.tracing import Trace, run_wide
+from accuracy.causes.tracing import Trace
 from accuracy.floats import Format, format_of
 from accuracy.oracle.program import Ref, Step, substitute
 from accuracy.oracle.rules import Trait, depths, has_trait
+from accuracy.oracle.truth.rerun import run_wide
 
 _MOST_STEPS = 400
 

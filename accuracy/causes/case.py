@@ -21,7 +21,6 @@ from accuracy.oracle.program import Ref, Step, needed_steps
 from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.tiles.slicing import largest_tensor
 from accuracy.oracle.tiles.tiling import at_home
-from accuracy.verdict.matching import matched_outputs
 
 #: A description that completes "the outputs equal ...", and the emulated sample.
 Candidate = tuple[str, Tensor | None]
@@ -290,8 +289,7 @@ class Case:
         if program.outputs[self.place].shape != self.shape:
             return None
         # Recording may send a compiled kernel down another path, which proves nothing.
-        again = flat_real(matched_outputs(program.result, self.subject.program.result)[self.place])
-        again = again[self.picked]
+        again = flat_real(program.eager[self.place])[self.picked]
         faithful = same(again, self.sample.actual).all() or self.sample.fit(again).holds
         rounds = self.has(Trait.DECIDES)
         return Trace(program, self.place, self.picked, self.sample, rounds) if faithful else None
