@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, share
 from accuracy.causes.emulation import Change, EachPrimitive, EachStep, Emulator, describe_step
-from accuracy.causes.tracing import operator_of, run_wide
 from accuracy.floats import Format, format_of
 from accuracy.oracle.enclosures import functions
 from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step, collect
+from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.truth.rerun import run_wide
 
-# These give an infinity at a pole, which is no overflow.
-_POLES = {"div", "log", "log1p", "log2", "log10", "reciprocal", "rsqrt", "masked_fill", "where"}
 # An exponential may overflow for one sign alone.
 _SIDES: tuple[Change, ...] = (torch.positive, torch.negative, torch.abs)
 _FINER = (16, 4, 2, 1.4, 1.2, 1.1, 1.05, 1.02, 1.01)
@@ -40,6 +40,7 @@ def _overflowing(fmt: Format) -> Change:
     return lambda x: torch.where(x.abs() > fmt.largest, x * math.inf, x)
 
 
+@detector(Tier.EMULATED, rank=80)
 def reproduced(case: Case) -> Reproduction | None:
     if case.subject is None or case.format is None or not _is_drastic(case):
         return None
@@ -64,6 +65,7 @@ def reproduced(case: Case) -> Reproduction | None:
     return None
 
 
+@detector(Tier.DIRECT, rank=20)
 def of_both_signs(case: Case) -> str | None:
     """NaN in place of an overflow, as a sum of two opposite infinities gives."""
     sample, fmt = case.sample, case.format
@@ -78,6 +80,7 @@ def of_both_signs(case: Case) -> str | None:
     )
 
 
+@detector(Tier.DIRECT, rank=90)
 def behind_zeros(case: Case) -> str | None:
     """Zeros from dividing by an infinity, which flushing would give just as well."""
     sample = case.sample
@@ -85,6 +88,7 @@ def behind_zeros(case: Case) -> str | None:
     return found.sentence if found and found.fit.exact else None
 
 
+@detector(Tier.TRACED, rank=10)
 def in_a_step(case: Case) -> str | None:
     """A step of the kernel itself leaves the range of its dtype, on the way to a wrong output."""
     if not _is_drastic(case) or (trace := case.trace) is None:
@@ -103,7 +107,7 @@ def in_a_step(case: Case) -> str | None:
         if (beyond := size.isfinite() & (size > fmt.largest)).any():
             peak = float(size[beyond].max())
             found[step] = f"reaches {peak:.3g}, beyond the range of {fmt.name}", beyond
-        elif size.isinf().any() and operator_of(step) not in _POLES and _are_finite((args, kwargs)):
+        elif size.isinf().any() and not has_trait(step, Trait.POLE) and _are_finite((args, kwargs)):
             found[step] = f"overflows {fmt.name}", size.isinf()
         return result
 
@@ -162,6 +166,7 @@ def _routes(case: Case, fmt: Format) -> Iterator[tuple[str, float, str]]:
     yield "a value on the way", fmt.largest / 16, "which leaves that range if it is scaled late"
 
 
+@detector(Tier.PATTERN, rank=30)
 def by_its_inputs(case: Case) -> str | None:
     """The outputs are lost just where a value reaches them that the usual formulas overflow on."""
     sample, fmt = case.sample, case.format
