@@ -8,4 +8,4 @@ html_show_copyright = False
 
 myst_heading_anchors = 3
 default_role = "code"  # docstrings quote names as Markdown does
-autodoc_default_options = {"members": True}
+autodoc_default_options = {"members": True, "undoc-members": True}  # a field needs no docstring
