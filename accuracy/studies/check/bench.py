@@ -27,7 +27,7 @@ from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.recording.state import named_state
 from accuracy.studies.check import conduct
 from accuracy.studies.check.draws import Recipe
-from accuracy.studies.check.space import is_finite
+from accuracy.studies.check.roles import is_finite
 from accuracy.studies.check.stand import Manner, Stand, stand_for
 from accuracy.verdict.ruling import Ruling
 from accuracy.words import FAULTY, Verdict

@@ -12,7 +12,7 @@ from torch import Tensor
 from accuracy.floats import format_of
 from accuracy.inputs import layouts
 from accuracy.inputs.values import POISONS, VALUES
-from accuracy.studies.check.space import Bounds, Slot, Space
+from accuracy.studies.check.space import EVERYWHERE, Bounds, Slot, Space
 
 GIVEN, LIKE_GIVEN, NORMAL, AT_POINTS = "as given", "the given values shuffled", "normal", "switches"
 EXTREMES = POISONS | {
@@ -154,8 +154,8 @@ def _drawn(recipe: Recipe, slot: Slot, given: Tensor, dice: _Dice, limit: int | 
         return given
     if slot.role.kind == "mask":
         return _mask(given, dice)
-    if slot.role.kind == "integer":
-        return layouts.like(_integers(slot, dice, limit).to(given), given)
+    if slot.role.kind != "real":
+        return layouts.like(_integers(recipe, slot, dice, limit).to(given), given)
     if given.is_complex():
         parts = (_reals(recipe, part, dice) for part in (given.real, given.imag))
         return layouts.like(torch.complex(*parts).to(given), given)
@@ -216,24 +216,32 @@ def _mask(given: Tensor, dice: _Dice) -> Tensor:
     return layouts.like(torch.where(pattern, high, low).to(given), given)
 
 
-def _integers(slot: Slot, dice: _Dice, limit: int | None) -> Tensor:
-    """Across their range, or few and so repeated, with its ends and their special values."""
-    role, given = slot.role, slot.given.long()
-    low, high = int(given.amin()), int(given.amax())
+def range_of(slot: Slot, limit: int | None, kind: str = NORMAL) -> tuple[int, int]:
+    """The least and the greatest of an integer input's values, other than its special ones."""
+    role, (least, most) = slot.role, slot.bounds
+    low, high = map(int, slot.given.long().aminmax())
     if limit is not None:
         low, high = (0, limit - 1) if role.is_index else (1, limit)
+    if role.kind == "signed" and slot.bounds == EVERYWHERE and kind not in (LIKE_GIVEN, "positive"):
+        low = min(low, -high)
+        high = -1 if kind == "negative" else high
+    if math.isfinite(least):
+        low = max(math.ceil(least), low) if role.is_index else math.ceil(least)
+    if math.isfinite(most):
+        high = min(math.floor(most), high) if role.is_index else math.floor(most)
+    return low, high
+
+
+def _integers(recipe: Recipe, slot: Slot, dice: _Dice, limit: int | None) -> Tensor:
+    """Across their range, or few and so repeated, with its ends and their special values."""
+    role, (low, high) = slot.role, range_of(slot, limit, recipe.kind)
     specials = [x for x in role.specials if slot.bounds[0] <= x <= slot.bounds[1]]
-    asked = [math.ceil(x) if math.isfinite(x) else None for x in slot.bounds[:1]] + [
-        math.floor(x) if math.isfinite(x) else None for x in slot.bounds[1:]
-    ]
-    if asked[0] is not None:
-        low = max(asked[0], low) if role.is_index else asked[0]
-    if asked[1] is not None:
-        high = min(asked[1], high) if role.is_index else asked[1]
     values = (low + dice.uniform() * (high - low + 1)).floor().clamp(low, high).long()
     if dice.chance(0.4, ()):
         values = dice.among(values.flatten()[:3])
     values = dice.among(torch.tensor([low, high])).where(dice.chance(0.15), values)
+    if role.kind != "signed" and low < 0 < high and slot.given.all():  # it may be a divisor
+        values = values.where(values != 0, high)
     specials = [x for x in specials if not 0 <= x < (role.limit or 0) or x <= high]
     if specials and values.numel() > 1:
         special = dice.chance(0.3)

@@ -88,6 +88,11 @@ class Check(Gated):
         return len(self.rows)
 
     @property
+    def passed(self) -> int:
+        """The number of cases that were judged and found ok."""
+        return sum(row.verdict == "ok" for row in self.rows)
+
+    @property
     def unsupported(self) -> tuple[CheckRow, ...]:
         """The cases for which the kernel raised."""
         return tuple(row for row in self.rows if row.verdict == "unsupported")
@@ -98,7 +103,7 @@ class Check(Gated):
         return self.failures[0].script or None if self.failures else None
 
     def objections(self) -> list[str]:
-        """The failures; or that the given input was refused, or an output never judged."""
+        """The failures; or that the given input was refused, or too little was judged."""
         return [*(f"it is {failure.lines()[0]}" for failure in self.failures), *self.obstacles]
 
     def __bool__(self) -> bool:
@@ -119,7 +124,8 @@ class Check(Gated):
     def _findings(self) -> list[str]:
         lines = [line for failure in self.failures for line in failure.lines()]
         lines += ["`.script` reproduces it"] * bool(self.script) + [*self.obstacles]
-        return lines or [f"{self.name} passes {self.tried} cases"]
+        rest = f" of {self.tried} tried" * (self.passed < self.tried)
+        return lines or [f"{self.name} passes {self.passed} cases{rest}"]
 
     def _remarks(self) -> list[str]:
         reasons = Counter(row.reason for row in self.unsupported).most_common(_MOST_SHOWN)

@@ -10,20 +10,34 @@ import torch
 from torch import Tensor
 
 from accuracy import internals
+from accuracy.errors import AccuracyError
 from accuracy.floats import FORMATS
 from accuracy.inputs.layouts import can_lay_out
-from accuracy.oracle.program import Program, Ref, Step, collect
+from accuracy.oracle.program import Program, Ref, Step, collect, tensors_of
+from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.rules import find_rule
 from accuracy.oracle.rules.axes import arguments_of
 
 _REALS = {fmt.dtype for fmt in FORMATS if fmt.has_sign} | {torch.complex64, torch.complex128}
 _INDICES = ("index", "indices", "target", "offsets")
 _SORTED = ("sorted_sequence", "boundaries")
+#: An integer that reaches one of these is no plain number, and a kernel may rely on its sign. Each
+#: has the names of arguments, or else of operators with the argument that counts.
+_NO_NUMBERS = {
+    "an index": (*_INDICES, *_SORTED, "bincount.self", "histc.self"),
+    "a count": ("repeats", "exponent", "ldexp.other", "reciprocal.self"),
+    "a divisor": ("div.other", "floor_divide.other", "remainder.other", "fmod.other"),
+    "a position": ("angle", "sin.self", "cos.self"),
+    "a shift": ("__lshift__.other", "bitwise_left_shift.other")
+    + ("__rshift__.other", "bitwise_right_shift.other"),
+    "bits": ("bitwise_and", "bitwise_or", "bitwise_xor"),
+}
 
 
 @dataclass(frozen=True)
 class Role:
-    kind: Literal["real", "mask", "integer", "fixed"]
+    #: A "signed" input has integers that `fn` only computes with, so they take both signs.
+    kind: Literal["real", "mask", "integer", "signed", "fixed"]
     #: What a kernel may rely on in a real tensor, since every caller's has it.
     habit: Literal["", "probabilities", "log-probabilities", "repeated halves"] = ""
     #: An index stays under this, and a length at or under it.
@@ -46,7 +60,40 @@ def role_of(x: Tensor, program: Program | None = None, ref: Ref | None = None) -
     if x.is_floating_point() or x.is_complex():
         ordered = x.dtype not in _REALS or any(name in _SORTED for _, name, _ in uses)
         return Role("fixed") if ordered else _of_reals(x, is_input=ref is not None)
-    return _of_integers(x, uses, program) if program else Role("fixed")
+    if not (program and ref):
+        return Role("fixed")
+    return Role("signed") if _is_signed(x, ref, program) else _of_integers(x, uses, program)
+
+
+def _is_signed(x: Tensor, ref: Ref, program: Program) -> bool:
+    if not x.dtype.is_signed or (x.amin() >= 0 and x.amax() <= 1):
+        return False
+    uses = list(_uses(program, ref, through_floats=True))
+    for step, name, is_direct in uses:
+        operator, result = step.name.removeprefix("aten."), step.outputs[0]
+        names = {name, operator, f"{operator}.{name}"}
+        is_length = result.dtype == torch.bool and result.shape.numel() > x.numel()
+        is_label = is_direct and operator in ("eq", "ne", "isin")
+        is_packed = operator == "view" and "dtype" in arguments_of(step)
+        if is_length or is_label or is_packed or any(map(names.intersection, _NO_NUMBERS.values())):
+            return False
+    # What Python reads of it, as the end of a slice, is in no step but shows in their shapes.
+    negated = [-program.leaves[k] if k is ref else program.leaves[k] for k in program.inputs]
+    try:
+        again = record(program.function, *program.arguments(negated), checked=False)
+    except AccuracyError:
+        return False
+    finite = [all(map(is_finite, tensors_of(run.result))) for run in (program, again)]
+    return bool(uses) and finite[0] <= finite[1] and _outline(again) == _outline(program)
+
+
+def _outline(program: Program) -> list[torch.Size]:
+    return [ref.shape for step in program.steps for ref in step.outputs]
+
+
+def is_finite(x: Tensor) -> bool:
+    x = x.detach().to_dense()
+    return not x.is_floating_point() or bool((x.float() if x.itemsize == 1 else x).isfinite().all())
 
 
 def _of_reals(x: Tensor, is_input: bool) -> Role:
@@ -108,7 +155,7 @@ def _passes_on(step: Step, name: str) -> bool:
     return result.is_discrete and result.dtype != torch.bool and name not in _INDICES
 
 
-def _uses(program: Program, source: Ref) -> Iterator[tuple[Step, str, bool]]:
+def _uses(program: Program, source: Ref, *, through_floats: bool = False) -> Iterator[tuple[Step, str, bool]]:
     """Each step that reads it or integers made of it, the argument's name, and if it is itself."""
     direct = {source: True}
     for step in program.steps:
@@ -119,7 +166,8 @@ def _uses(program: Program, source: Ref) -> Iterator[tuple[Step, str, bool]]:
             for ref in direct.keys() & collect(argument, Ref):
                 yield step, name, direct[ref]
                 relays = step.moves or step.name == "aten._to_copy"
-                if _passes_on(step, name) or (relays and name not in _INDICES):
+                goes_on = relays or (through_floats and step.outputs[0].dtype != torch.bool)
+                if _passes_on(step, name) or (goes_on and name not in _INDICES):
                     direct |= dict.fromkeys(step.outputs, direct[ref] and relays)
 
 

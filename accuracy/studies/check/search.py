@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,16 +20,17 @@ from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.tiles.slicing import largest_tensor
 from accuracy.studies.check import conduct
 from accuracy.studies.check.bench import Attempt, Bench
-from accuracy.studies.check.draws import GIVEN, LIKE_GIVEN, NORMAL, Recipe, state_for, tensors_for
-from accuracy.studies.check.plan import Plan, fitted, switches_of
+from accuracy.studies.check.draws import GIVEN, LIKE_GIVEN, NORMAL, Recipe, range_of, state_for, tensors_for
+from accuracy.studies.check.plan import LARGE_SIZES, Plan, elements, fitted, switches_of
 from accuracy.studies.check.result import CheckRow
 from accuracy.studies.check.space import Space
 from accuracy.verdict.matching import output_paths
 
 #: A search works on inputs of this many elements, and grows them to so many times that.
 _WORKING, _GROWTH = {"cpu": 2**13, "cuda": 2**18}, 16
-#: No case may have a larger tensor, inside `fn` either, or take longer than this many seconds.
-_LARGEST, _SLOWEST = {"cpu": 2**23, "cuda": 2**28}, 2.0
+#: No case may have a larger tensor, inside `fn` either. Nor is a length tried that may take more
+#: than so many seconds: a square that only the kernel builds could take all the memory by then.
+_LARGEST, _SLOWEST = {"cpu": 2**23, "cuda": 2**28}, 3.0
 #: Hundreds of cases are tried, so a failure counts at once only if it is this far over the limit.
 _CLEARLY = 3.0
 #: Otherwise it must recur on so many fresh draws, which go this far over the limit on average.
@@ -37,6 +40,12 @@ _NEAR, _STARTS, _STEPS = 0.4, 3, 5
 _MIXED = 120
 #: However slow they are, so many cases are tried. Fewer would not reach other values and sizes.
 _FEWEST = 16
+#: That holds for cases whose work grows by no more than this, as it does for a size one larger.
+_SLIGHTLY = 2.0
+_OUT_OF_TIME = "the time ran out before the search was over"
+#: A kernel may take only some values, or only some sizes. But to pass, each output must have been
+#: judged in this share of the cases of one of these groups.
+_ENOUGH, _TELLING = 1 / 4, ("values", "sizes")
 
 
 @dataclass(frozen=True)
@@ -64,8 +73,10 @@ class Search:
         self.extremes: list[Found] = []
         self.sizes: tuple[int, ...] = ()
         self._near: list[tuple[float, Recipe]] = []
-        #: For each output of the given case, by its path: whether any case has judged it.
-        self._judged: dict[str, bool] = {}
+        #: For each output of the given case, by its path: the cases of each group that judged it.
+        self._judged: dict[str, Counter[str]] = {}
+        #: The times of the cases, by their longest size and their number of elements.
+        self._times: dict[tuple[int, int], list[float]] = defaultdict(list)
         self._seen: set[Recipe] = set()
 
     def run(self) -> None:
@@ -79,11 +90,36 @@ class Search:
             self._search(self._given())
         except Stop:
             if self.failure is None and not self.objections:
-                self.notes.append("the time ran out before the search was over")
-        if missing := [path for path, judged in self._judged.items() if not judged]:
-            reason = next((row.reason for row in self.rows if row.verdict == "unjudged"), "")
-            what = f"output {missing[0]}" if missing[0] else "the result"
-            self.objections += [f"no case judged {what}: {reason}"] * (self.failure is None)
+                self.notes.append(_OUT_OF_TIME)
+        if self.failure is None:
+            self.objections += itertools.islice(self._gaps(), 1)
+        self.notes += self._ranges()
+
+    def _gaps(self) -> Iterator[str]:
+        """Each output of which too little was judged for a pass to mean anything."""
+        tried = Counter(row.group for row in self.rows)
+        reasons = Counter(x.reason for x in self.rows if x.verdict in ("unsupported", "unjudged"))
+        why = max(reasons, key=reasons.__getitem__, default="")
+        for path, judged in self._judged.items():
+            what = f"output {path}" if path else "the result"
+            if not judged:
+                yield f"no case judged {what}: {why}"
+            elif all(judged[x] < max(_ENOUGH * tried[x], 1) for x in _TELLING):
+                counts = (f"{judged[x]} of {tried[x]} other {x}" for x in _TELLING if tried[x])
+                yield (
+                    f"too little was judged: {what}, on {' and '.join(counts)}. Say with `bounds` "
+                    f"and `pin` what the kernel is for. The others mostly gave: {why}"
+                )
+
+    def _ranges(self) -> Iterator[str]:
+        """What was inferred about inputs that the example alone does not explain."""
+        for slot in self.space.inputs:
+            if slot.role.kind == "fixed":
+                yield f"{slot.name} kept its values"
+            elif slot.role.kind in ("integer", "signed") and slot.role.limit is None:
+                low, high = range_of(slot, None)
+                advice = "; `bounds` sets another range" * (slot.name not in self.space.limited)
+                yield f"{slot.name} had integers from {low} to {high}{advice}"
 
     # One case
 
@@ -123,8 +159,12 @@ class Search:
         return Found(recipe, attempt, arguments, recipe.describe(self.space, self.sizes))
 
     def _try(self, group: str, recipe: Recipe) -> Attempt:
-        if time.monotonic() > self.deadline and len(self.rows) >= _FEWEST:
+        left, (seconds, growth) = self.deadline - time.monotonic(), self._forecast(recipe)
+        if left < 0 and len(self.rows) >= _FEWEST:
             raise Stop
+        if seconds > left and (len(self.rows) >= _FEWEST or growth > _SLIGHTLY):
+            self.notes.append(_OUT_OF_TIME)
+            return Attempt("unjudged")
         found = self.measure(recipe, group == "given")
         attempt, verdict = found.attempt, str(found.attempt.status)
         is_apart = (attempt.is_extreme or recipe.extreme) and not self.options["extreme"]
@@ -142,12 +182,29 @@ class Search:
         if verdict == "failed":
             self.failure = found
             raise Stop
+        if attempt.trial and group != "given":  # whose time has that of compiling in it
+            self._times[self._extent(recipe)].append(attempt.seconds)
         if attempt.trial and not is_apart:
             paths = output_paths(attempt.trial.program.result)
-            self._judged |= {paths[k]: True for k in attempt.passed if paths[k] in self._judged}
+            for path in self._judged.keys() & {paths[k] for k in attempt.passed}:
+                self._judged[path][group] += 1
             if attempt.excess > _NEAR and recipe.kind != GIVEN and not recipe.conduct:
                 self._near.append((attempt.excess, recipe))
         return attempt
+
+    def _extent(self, recipe: Recipe) -> tuple[int, int]:
+        return max(recipe.sizes, default=1), max(elements(self.space, recipe.sizes), 1)
+
+    def _forecast(self, recipe: Recipe) -> tuple[float, float]:
+        """A case's seconds, from those of the nearest cases so far, and its growth over them.
+
+        The kernel is unknown, so its work is taken to grow with the square of the longest size."""
+        length, count = self._extent(recipe)
+        growths = {(n, k): length / n * max(length / n, count / k) for n, k in self._times}
+        if not growths:
+            return 0.0, 1.0
+        nearest = min(growths, key=lambda extent: abs(math.log(growths[extent])))
+        return fmean(self._times[nearest]) * max(growths[nearest], 1), growths[nearest]
 
     def _recurs(self, found: Found) -> bool:
         if found.attempt.excess >= _CLEARLY:
@@ -198,7 +255,7 @@ class Search:
         paths = output_paths(attempt.trial.program.result)
         sizes = (ref.shape.numel() for ref in attempt.trial.program.outputs)
         self._judged = {
-            path: place in attempt.passed
+            path: Counter(["given"] * (place in attempt.passed))
             for place, (path, size) in enumerate(zip(paths, sizes, strict=True))
             if size or len(paths) == 1
         }
@@ -292,19 +349,13 @@ class Search:
     def _climb_ladder(self, plan: Plan, place: int, attempt: Attempt) -> None:
         """For as long as the next case should fit, even if its work grows with the square."""
         size = plan.usual.sizes[place]
-        seconds, added = attempt.seconds, 0.0
         for recipe in plan.ladder(place):
             growth, trial = recipe.sizes[place] / size, attempt.trial
             largest = largest_tensor(trial.program, streamed=False) if trial else 0
-            too_slow = attempt.seconds * growth > _SLOWEST and size > plan.usual.sizes[place]
-            # A square that only the kernel builds shows in its time. On a host it could take all
-            # the memory, where a GPU would refuse it.
-            too_large = self.device == "cpu" and size > 10**4 and added * growth**2 > _SLOWEST
-            if largest * growth**2 > 4 * _LARGEST[self.device] or too_slow or too_large:
+            too_slow = self._forecast(recipe)[0] > _SLOWEST and recipe.sizes[place] > LARGE_SIZES[0]
+            if largest * growth**2 > 4 * _LARGEST[self.device] or too_slow:
                 return
             if (found := self._try("sizes", recipe)).trial:
-                if growth > 1:
-                    seconds, added = found.seconds, found.seconds - seconds
                 size, attempt = recipe.sizes[place], found
 
     def _follow_near_misses(self, plan: Plan) -> None:

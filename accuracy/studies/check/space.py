@@ -18,7 +18,7 @@ from accuracy.errors import AccuracyError
 from accuracy.inputs import layouts
 from accuracy.oracle.program import Program, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
-from accuracy.studies.check.roles import Role, role_of
+from accuracy.studies.check.roles import Role, is_finite, role_of
 
 #: A dimension of an input: the place of its slot, and its own.
 Axis = tuple[int, int]
@@ -269,11 +269,6 @@ class Space:
 def _under(x: Tensor, limit: int, before: int) -> Tensor:
     """What was out of range before is a special value, and stays."""
     return torch.where((x >= limit) & (x < before), x % limit, x)
-
-
-def is_finite(x: Tensor) -> bool:
-    x = x.detach().to_dense()
-    return not x.is_floating_point() or bool((x.float() if x.itemsize == 1 else x).isfinite().all())
 
 
 def _checked(asked: Any, slot: Slot) -> Bounds:
