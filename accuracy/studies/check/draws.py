@@ -12,9 +12,12 @@ from torch import Tensor
 from accuracy.floats import format_of
 from accuracy.inputs import layouts
 from accuracy.inputs.values import POISONS, VALUES
+from accuracy.oracle.recording.checking import same_values
 from accuracy.studies.check.space import EVERYWHERE, Bounds, Slot, Space
 
 GIVEN, LIKE_GIVEN, NORMAL, AT_POINTS = "as given", "the given values shuffled", "normal", "switches"
+#: Under these kinds of values, integers stay in the example's range.
+_AS_THE_EXAMPLE = (GIVEN, LIKE_GIVEN, "positive")
 EXTREMES = POISONS | {
     name: VALUES[name] for name in ("all -inf", "largest", "largest of both signs", "subnormals")
 }
@@ -49,12 +52,19 @@ class Recipe:
         values += f" around {self.offset:.3g}" * (self.offset != 0)
         where = f" in {self.only}" * bool(self.only)
         changes = zip(space.dimensions, self.sizes, usual, strict=True)
+        negated = [
+            slot.name
+            for slot in space.inputs
+            if slot.role.kind == "number"
+            and range_of(slot, None, self.kind)[0] < 0 <= slot.given.min()
+        ]
         parts = [
             self.conduct,
             self.extreme and self.extreme + where,
             self.layout and self.layout + where,
             *(f"{dimension.name} = {size}" for dimension, size, old in changes if size != old),
             values + where * (not self.layout and not self.extreme),
+            f"negative integers in {' and '.join(negated)}" * bool(negated),
             "other parameters" * self.varies_state,
         ]
         return ", ".join(filter(None, parts))
@@ -134,7 +144,9 @@ def tensors_for(recipe: Recipe, space: Space) -> list[Tensor]:
 def laid_out(recipe: Recipe, slot: Slot, x: Tensor) -> Tensor:
     chosen = recipe.layout and recipe.only in ("", slot.name)
     changed = layouts.LAYOUTS[recipe.layout](x) if chosen else None
-    return x if changed is None else changed
+    # An expanded tensor has other values, which need not be valid ones.
+    is_delicate = slot.role.kind == "fixed" or slot.role.habit == "definite"
+    return x if changed is None or (is_delicate and not same_values(x, changed)) else changed
 
 
 def state_for(recipe: Recipe, space: Space) -> dict[str, Tensor]:
@@ -162,6 +174,9 @@ def _drawn(recipe: Recipe, slot: Slot, given: Tensor, dice: _Dice, limit: int | 
     values = _within(_reals(recipe, given, dice), slot.bounds)
     if slot.role.habit == "repeated halves" and values.shape[-1] % 2 == 0:
         values = values.chunk(2, -1)[0].tile(2)
+    elif slot.role.habit == "definite" and values.shape[-1] == values.shape[-2]:
+        size = values.square().mean().sqrt() + 2**-20
+        values = values @ values.mT / (size * values.shape[-1]) + size * torch.eye(values.shape[-1])
     elif slot.role.habit.endswith("probabilities"):
         values = values.clamp(-8, 8).log_softmax(-1)
         values = values if slot.role.habit.startswith("log") else values.exp()
@@ -203,8 +218,12 @@ def _stored(values: Tensor, like: Tensor) -> Tensor:
 
 def _mask(given: Tensor, dice: _Dice) -> Tensor:
     """Scattered, or a run at one end of each row. No row is all one value."""
-    if not given.ndim or (length := given.shape[-1]) < 2:
+    if given.numel() < 2:
         return given
+    if (length := given.shape[-1]) == 1:
+        return _mask(given[..., 0], _Dice(given.shape[:-1], dice.generator.initial_seed()))[
+            ..., None
+        ]
     places = torch.arange(length, device="cpu")
     cuts = 1 + (dice.uniform((*given.shape[:-1], 1)) * (length - 1)).long()
     style = int(3 * dice.uniform(()))
@@ -221,10 +240,10 @@ def range_of(slot: Slot, limit: int | None, kind: str = NORMAL) -> tuple[int, in
     role, (least, most) = slot.role, slot.bounds
     low, high = map(int, slot.given.long().aminmax())
     if limit is not None:
-        low, high = (0, limit - 1) if role.is_index else (1, limit)
-    if role.kind == "signed" and slot.bounds == EVERYWHERE and kind not in (LIKE_GIVEN, "positive"):
-        low = min(low, -high)
-        high = -1 if kind == "negative" else high
+        low, high = (0, limit - 1) if role.is_index else (min(low, 1), limit)
+    if role.kind == "number" and slot.bounds == EVERYWHERE and kind not in _AS_THE_EXAMPLE:
+        low = max(min(low, -high), torch.iinfo(slot.given.dtype).min)
+        high = -1 if kind == "negative" and low < 0 else high
     if math.isfinite(least):
         low = max(math.ceil(least), low) if role.is_index else math.ceil(least)
     if math.isfinite(most):
@@ -233,14 +252,20 @@ def range_of(slot: Slot, limit: int | None, kind: str = NORMAL) -> tuple[int, in
 
 
 def _integers(recipe: Recipe, slot: Slot, dice: _Dice, limit: int | None) -> Tensor:
-    """Across their range, or few and so repeated, with its ends and their special values."""
+    """Across their range, few and so repeated, or all different. With its ends and special values."""
     role, (low, high) = slot.role, range_of(slot, limit, recipe.kind)
     specials = [x for x in role.specials if slot.bounds[0] <= x <= slot.bounds[1]]
     values = (low + dice.uniform() * (high - low + 1)).floor().clamp(low, high).long()
     if dice.chance(0.4, ()):
         values = dice.among(values.flatten()[:3])
     values = dice.among(torch.tensor([low, high])).where(dice.chance(0.15), values)
-    if role.kind != "signed" and low < 0 < high and slot.given.all():  # it may be a divisor
+    # If the example has no index twice in a row, it may be a store's, where a repeat is undefined.
+    is_distinct = role.is_index and low <= high and slot.given.ndim > 0
+    if is_distinct and slot.given.sort().values.diff().all() and dice.chance(0.6, ()):
+        order = dice.uniform([high - low + 1]).argsort()
+        values = low + order[torch.arange(values.numel(), device="cpu") % len(order)]
+        values = values.view(dice.shape)
+    if role.kind != "number" and low < 0 < high and slot.given.all():  # it may be a divisor
         values = values.where(values != 0, high)
     specials = [x for x in specials if not 0 <= x < (role.limit or 0) or x <= high]
     if specials and values.numel() > 1:

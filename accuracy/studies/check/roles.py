@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,25 +21,27 @@ from accuracy.oracle.rules.axes import arguments_of
 _REALS = {fmt.dtype for fmt in FORMATS if fmt.has_sign} | {torch.complex64, torch.complex128}
 _INDICES = ("index", "indices", "target", "offsets")
 _SORTED = ("sorted_sequence", "boundaries")
-#: An integer that reaches one of these is no plain number, and a kernel may rely on its sign. Each
-#: has the names of arguments, or else of operators with the argument that counts.
+#: An integer that reaches one of these is no plain number, and a kernel may rely on its range.
+#: Each is the name of an argument, of an operator, or of both.
 _NO_NUMBERS = {
-    "an index": (*_INDICES, *_SORTED, "bincount.self", "histc.self"),
-    "a count": ("repeats", "exponent", "ldexp.other", "reciprocal.self"),
-    "a divisor": ("div.other", "floor_divide.other", "remainder.other", "fmod.other"),
-    "a position": ("angle", "sin.self", "cos.self"),
-    "a shift": ("__lshift__.other", "bitwise_left_shift.other")
-    + ("__rshift__.other", "bitwise_right_shift.other"),
-    "bits": ("bitwise_and", "bitwise_or", "bitwise_xor"),
+    *(*_INDICES, *_SORTED, "bincount.self", "histc.self"),  # indices
+    *("repeats", "exponent", "ldexp.other"),  # counts
+    *("div.other", "floor_divide.other", "remainder.other", "fmod.other", "reciprocal"),  # divisors
+    *("sin", "cos", "angle"),  # positions
+    *("__lshift__.other", "__rshift__.other"),
+    *("bitwise_left_shift.other", "bitwise_right_shift.other"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "view.dtype"),  # packed codes
 }
+#: For a comparison with k, what to add to k for a value on its other side.
+_ACROSS = {"ge": -1, "lt": -1, "gt": 1, "le": 1}
 
 
 @dataclass(frozen=True)
 class Role:
-    #: A "signed" input has integers that `fn` only computes with, so they take both signs.
-    kind: Literal["real", "mask", "integer", "signed", "fixed"]
+    #: A "number" is an integer that `fn` only computes with, so it takes both signs.
+    kind: Literal["real", "mask", "integer", "number", "fixed"]
     #: What a kernel may rely on in a real tensor, since every caller's has it.
-    habit: Literal["", "probabilities", "log-probabilities", "repeated halves"] = ""
+    habit: Literal["", "probabilities", "log-probabilities", "repeated halves", "definite"] = ""
     #: An index stays under this, and a length at or under it.
     limit: int | None = None
     is_index: bool = False
@@ -51,6 +53,29 @@ class Role:
     holds: tuple[int, ...] = ()
 
 
+class _Use(NamedTuple):
+    """A step that reads an input, or what is made of it."""
+
+    step: Step
+    #: The argument's name, and the tensor that it holds.
+    name: str
+    ref: Ref
+    #: Whether that has the input's very values.
+    is_direct: bool
+
+    @property
+    def operator(self) -> str:
+        return self.step.name.removeprefix("aten.")
+
+    @property
+    def compares(self) -> bool:
+        return self.step.outputs[0].dtype == torch.bool and self.name not in _INDICES
+
+    def compares_with_more(self, x: Tensor) -> bool:
+        """As a length is compared with each position, and a label with each class."""
+        return self.compares and self.step.outputs[0].shape.numel() > x.numel()
+
+
 def role_of(x: Tensor, program: Program | None = None, ref: Ref | None = None) -> Role:
     if not can_lay_out(x) or not internals.has_plain_memory(x):
         return Role("fixed")
@@ -58,33 +83,61 @@ def role_of(x: Tensor, program: Program | None = None, ref: Ref | None = None) -
     if x.dtype == torch.bool:
         return Role("mask")
     if x.is_floating_point() or x.is_complex():
-        ordered = x.dtype not in _REALS or any(name in _SORTED for _, name, _ in uses)
-        return Role("fixed") if ordered else _of_reals(x, is_input=ref is not None)
+        if x.dtype not in _REALS or any(use.name in _SORTED for use in uses):
+            return Role("fixed")
+        if any("linalg" in use.operator for use in uses) and _is_definite(x):
+            return Role("real", "definite")
+        return _of_reals(x, is_input=ref is not None)
     if not (program and ref):
         return Role("fixed")
-    return Role("signed") if _is_signed(x, ref, program) else _of_integers(x, uses, program)
+    is_number = _is_number(x, ref, program)
+    limits = torch.iinfo(x.dtype)
+    specials = (k for use in uses for k in _specials(use, is_number) if k is not None)
+    role = Role("number") if is_number else _of_integers(x.long(), uses, program)
+    return replace(role, specials=tuple({k: 0 for k in specials if limits.min <= k <= limits.max}))
 
 
-def _is_signed(x: Tensor, ref: Ref, program: Program) -> bool:
-    if not x.dtype.is_signed or (x.amin() >= 0 and x.amax() <= 1):
+def _is_definite(x: Tensor) -> bool:
+    if x.is_complex() or x.ndim < 2 or x.shape[-1] != x.shape[-2] or not torch.allclose(x, x.mT):
+        return False
+    return not torch.linalg.cholesky_ex(x.double()).info.any()
+
+
+def _specials(use: _Use, is_number: bool) -> list[int | None]:
+    arguments = arguments_of(use.step)
+    if use.name in _INDICES:
+        padding = arguments.get("padding_idx")
+        return [arguments.get("ignore_index"), None if padding == -1 else padding]
+    if use.is_direct and use.compares and use.ref.dtype != torch.bool:
+        found = collect(arguments.get("other"), int)
+        return [k + step for k in found for step in (0, _ACROSS.get(use.operator, 0))]
+    saturates = is_number and use.ref.is_discrete
+    return collect([arguments.get("min"), arguments.get("max")], int) if saturates else []
+
+
+def _is_number(x: Tensor, ref: Ref, program: Program) -> bool:
+    if _is_mask(x.long()):
         return False
     uses = list(_uses(program, ref, through_floats=True))
-    for step, name, is_direct in uses:
-        operator, result = step.name.removeprefix("aten."), step.outputs[0]
-        names = {name, operator, f"{operator}.{name}"}
-        is_length = result.dtype == torch.bool and result.shape.numel() > x.numel()
-        is_label = is_direct and operator in ("eq", "ne", "isin")
-        is_packed = operator == "view" and "dtype" in arguments_of(step)
-        if is_length or is_label or is_packed or any(map(names.intersection, _NO_NUMBERS.values())):
+    for use in uses:
+        names = {use.name, use.operator, f"{use.operator}.{use.name}"}
+        names.add(str(use.step.op).removeprefix("aten."))
+        is_label = use.is_direct and use.operator in ("eq", "ne", "isin")
+        if names & _NO_NUMBERS or is_label or use.compares_with_more(x):
             return False
     # What Python reads of it, as the end of a slice, is in no step but shows in their shapes.
-    negated = [-program.leaves[k] if k is ref else program.leaves[k] for k in program.inputs]
+    others = [program.leaves[k] for k in program.inputs]
+    others[program.inputs.index(ref)] = (-x.long()).to(x.dtype)
     try:
-        again = record(program.function, *program.arguments(negated), checked=False)
+        again = record(program.function, *program.arguments(others), checked=False)
     except AccuracyError:
         return False
     finite = [all(map(is_finite, tensors_of(run.result))) for run in (program, again)]
     return bool(uses) and finite[0] <= finite[1] and _outline(again) == _outline(program)
+
+
+def _is_mask(x: Tensor) -> bool:
+    return x.numel() > 1 and bool(((x == 0) | (x == 1)).all())
 
 
 def _outline(program: Program) -> list[torch.Size]:
@@ -112,41 +165,33 @@ def _of_reals(x: Tensor, is_input: bool) -> Role:
     return Role("real") if x.isfinite().all() else Role("fixed")
 
 
-def _of_integers(x: Tensor, uses: list[tuple[Step, str, bool]], program: Program) -> Role:
-    specials: list[Any] = []
-    x, limits, opaque = x.long(), [], False
-    for step, name, is_direct in uses:
-        arguments = arguments_of(step)
-        if name in _INDICES and step.operands[0].dtype != torch.bool:
-            limit = _limit(step, name) if is_direct else None
-            limits += [limit] if limit else []
-            opaque |= limit is None and not _is_guarded(uses)
-            specials += [arguments.get("ignore_index"), arguments.get("padding_idx")]
-            specials = [k for k in specials if k is not None and (k != -1 or name == "target")]
-        elif is_direct and step.outputs[0].dtype == torch.bool:
-            specials += collect(step.args, int)
-    flat = x.flatten()
-    steps = flat.diff()
-    if x.ndim == 1 and len(x) > 2 and (steps >= 0).all() and (steps > 1).any() and not limits:
-        return Role("fixed", is_opaque=opaque, holds=(int(flat[-1]), len(x)))  # offsets
-    if opaque or any(name in _SORTED for _, name, _ in uses):
+def _of_integers(x: Tensor, uses: list[_Use], program: Program) -> Role:
+    indices = [u for u in uses if u.name in _INDICES and u.step.operands[0].dtype != torch.bool]
+    limits = [limit for use in indices if (limit := _limit(use))]
+    direct = [use for use in indices if use.is_direct and _limit(use)]
+    opaque = len(direct) < len(indices) and not _is_guarded(uses)
+    steps = x.flatten().diff()
+    if x.ndim == 1 and len(x) > 2 and (steps >= 0).all() and (steps > 1).any() and not direct:
+        return Role("fixed", is_opaque=opaque, holds=(int(x[-1]), len(x)))  # offsets
+    if opaque or any(use.name in _SORTED for use in uses):
         return Role("fixed", is_opaque=opaque)
-    if not limits and x.amax() == 1 and x.amin() >= 0 and x.numel() > 1:
+    if _is_mask(x) and not direct:
         return Role("mask")
-    if not limits:  # a length is at most the size that it is compared with
-        sizes = {size for ref in program.inputs for size in ref.shape if size >= x.amax() > 0}
-        compared = any(step.outputs[0].dtype == torch.bool for step, _, _ in uses)
-        indexed = [n for step, name, _ in uses if name in _INDICES and (n := _limit(step, name))]
-        if indexed:
-            return Role("integer", "", min(indexed), True, tuple(dict.fromkeys(specials)))
-        return Role("integer", limit=min(sizes) if sizes and compared and x.amin() > 0 else None)
-    return Role("integer", "", min(limits), True, tuple(dict.fromkeys(specials)))
+    if limits:
+        return Role("integer", limit=min(limits), is_index=True)
+    # A length is at most the size that it is compared with, and a label is under it.
+    compared = {use.operator for use in uses if use.compares_with_more(x)}
+    is_label = bool(compared) and compared <= {"eq", "ne"}
+    sizes = {size for ref in program.inputs for size in ref.shape if size >= x.amax() + is_label}
+    if compared and sizes and x.amin() >= 0:
+        return Role("integer", limit=min(sizes), is_index=is_label)
+    return Role("integer")
 
 
-def _is_guarded(uses: list[tuple[Step, str, bool]]) -> bool:
+def _is_guarded(uses: list[_Use]) -> bool:
     """Whether all that is done to it is to replace or drop some values, as for `ignore_index`."""
     guards = ("aten.where", "aten.masked_fill", "aten.clamp", "aten.clamp_min", "aten.index")
-    makers = (step for step, name, _ in uses if _passes_on(step, name))
+    makers = (use.step for use in uses if _passes_on(use.step, use.name))
     return all(step.moves or step.name in (*guards, "aten._to_copy") for step in makers)
 
 
@@ -155,8 +200,8 @@ def _passes_on(step: Step, name: str) -> bool:
     return result.is_discrete and result.dtype != torch.bool and name not in _INDICES
 
 
-def _uses(program: Program, source: Ref, *, through_floats: bool = False) -> Iterator[tuple[Step, str, bool]]:
-    """Each step that reads it or integers made of it, the argument's name, and if it is itself."""
+def _uses(program: Program, source: Ref, *, through_floats: bool = False) -> Iterator[_Use]:
+    """Each step that reads it, or integers made of it. Masks made of it are not followed."""
     direct = {source: True}
     for step in program.steps:
         known = isinstance(step.op, internals.OpOverload) or find_rule(step.op)
@@ -164,15 +209,16 @@ def _uses(program: Program, source: Ref, *, through_floats: bool = False) -> Ite
             continue
         for name, argument in arguments_of(step).items():
             for ref in direct.keys() & collect(argument, Ref):
-                yield step, name, direct[ref]
+                yield _Use(step, name, ref, direct[ref])
                 relays = step.moves or step.name == "aten._to_copy"
                 goes_on = relays or (through_floats and step.outputs[0].dtype != torch.bool)
                 if _passes_on(step, name) or (goes_on and name not in _INDICES):
                     direct |= dict.fromkeys(step.outputs, direct[ref] and relays)
 
 
-def _limit(step: Step, name: str) -> int | None:
+def _limit(use: _Use) -> int | None:
     """The size of the dimension that an index points into."""
+    step, name = use.step, use.name
     arguments, shape = arguments_of(step), step.operands[0].shape
     if name == "target":
         return shape[min(1, len(shape) - 1)]
@@ -181,6 +227,7 @@ def _limit(step: Step, name: str) -> int | None:
     if name == "indices" and step.name == "aten.embedding":
         return shape[0]
     if name == "indices" and isinstance(arguments[name], list | tuple):
-        places = [dim for dim, index in enumerate(arguments[name]) if index is not None]
-        return shape[places[0]] if len(places) == 1 else None
+        place = arguments[name].index(use.ref)
+        masks = [k for k in collect(arguments[name][:place], Ref) if k.dtype == torch.bool]
+        return shape[place + sum(len(mask.shape) - 1 for mask in masks)]
     return None

@@ -20,7 +20,15 @@ from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.tiles.slicing import largest_tensor
 from accuracy.studies.check import conduct
 from accuracy.studies.check.bench import Attempt, Bench
-from accuracy.studies.check.draws import GIVEN, LIKE_GIVEN, NORMAL, Recipe, range_of, state_for, tensors_for
+from accuracy.studies.check.draws import (
+    GIVEN,
+    LIKE_GIVEN,
+    NORMAL,
+    Recipe,
+    range_of,
+    state_for,
+    tensors_for,
+)
 from accuracy.studies.check.plan import LARGE_SIZES, Plan, elements, fitted, switches_of
 from accuracy.studies.check.result import CheckRow
 from accuracy.studies.check.space import Space
@@ -116,7 +124,7 @@ class Search:
         for slot in self.space.inputs:
             if slot.role.kind == "fixed":
                 yield f"{slot.name} kept its values"
-            elif slot.role.kind in ("integer", "signed") and slot.role.limit is None:
+            elif slot.role.kind in ("integer", "number") and slot.role.limit is None:
                 low, high = range_of(slot, None)
                 advice = "; `bounds` sets another range" * (slot.name not in self.space.limited)
                 yield f"{slot.name} had integers from {low} to {high}{advice}"
