@@ -252,7 +252,7 @@ def range_of(slot: Slot, limit: int | None, kind: str = NORMAL) -> tuple[int, in
 
 
 def _integers(recipe: Recipe, slot: Slot, dice: _Dice, limit: int | None) -> Tensor:
-    """Across their range, few and so repeated, or all different. With its ends and special values."""
+    """Across their range, few and so repeated, or all different. With ends and special values."""
     role, (low, high) = slot.role, range_of(slot, limit, recipe.kind)
     specials = [x for x in role.specials if slot.bounds[0] <= x <= slot.bounds[1]]
     values = (low + dice.uniform() * (high - low + 1)).floor().clamp(low, high).long()

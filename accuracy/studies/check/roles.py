@@ -15,7 +15,7 @@ from accuracy.floats import FORMATS
 from accuracy.inputs.layouts import can_lay_out
 from accuracy.oracle.program import Program, Ref, Step, collect, tensors_of
 from accuracy.oracle.recording.recorder import record
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, find_rule, has_trait
 from accuracy.oracle.rules.axes import arguments_of
 
 _REALS = {fmt.dtype for fmt in FORMATS if fmt.has_sign} | {torch.complex64, torch.complex128}
@@ -190,9 +190,8 @@ def _of_integers(x: Tensor, uses: list[_Use], program: Program) -> Role:
 
 def _is_guarded(uses: list[_Use]) -> bool:
     """Whether all that is done to it is to replace or drop some values, as for `ignore_index`."""
-    guards = ("aten.where", "aten.masked_fill", "aten.clamp", "aten.clamp_min", "aten.index")
     makers = (use.step for use in uses if _passes_on(use.step, use.name))
-    return all(step.moves or step.name in (*guards, "aten._to_copy") for step in makers)
+    return all(has_trait(step, Trait.COPIES | Trait.SELECTS) for step in makers)
 
 
 def _passes_on(step: Step, name: str) -> bool:
@@ -210,7 +209,7 @@ def _uses(program: Program, source: Ref, *, through_floats: bool = False) -> Ite
         for name, argument in arguments_of(step).items():
             for ref in direct.keys() & collect(argument, Ref):
                 yield _Use(step, name, ref, direct[ref])
-                relays = step.moves or step.name == "aten._to_copy"
+                relays = has_trait(step, Trait.COPIES)
                 goes_on = relays or (through_floats and step.outputs[0].dtype != torch.bool)
                 if _passes_on(step, name) or (goes_on and name not in _INDICES):
                     direct |= dict.fromkeys(step.outputs, direct[ref] and relays)
@@ -224,7 +223,7 @@ def _limit(use: _Use) -> int | None:
         return shape[min(1, len(shape) - 1)]
     if name == "index" and isinstance(arguments.get("dim"), int) and shape:
         return shape[arguments["dim"]]
-    if name == "indices" and step.name == "aten.embedding":
+    if name == "indices" and has_trait(step, Trait.LOOKS_UP) and "weight" in arguments:
         return shape[0]
     if name == "indices" and isinstance(arguments[name], list | tuple):
         place = arguments[name].index(use.ref)
