@@ -15,12 +15,12 @@ from accuracy.causes.case import Case, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, share
 from accuracy.causes.emulation import Change, EachPrimitive, EachStep, Emulator, describe_step
-from accuracy.causes.tracing import run_wide
 from accuracy.floats import Format, format_of
 from accuracy.oracle.enclosures import functions
 from accuracy.oracle.enclosures.arithmetic import Function
 from accuracy.oracle.program import Step, collect
 from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.truth.rerun import run_wide
 
 # An exponential may overflow for one sign alone.
 _SIDES: tuple[Change, ...] = (torch.positive, torch.negative, torch.abs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -39,7 +37,7 @@ def before_its_cast(program: Program, ref: Ref) -> Tensor | None:
     step = _maker(program, ref)
     if not (step and has_trait(step, Trait.CAST) and step.casts == "keep"):
         return None
-    return replace(program, outputs=step.operands).pruned().replay()[0]
+    return program.part(step.operands).replay()[0]
 
 
 class Skipping:

@@ -14,9 +14,11 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.floats.packing import with_values
 from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.recording.trace import RANDOM
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.tiles.tiling import at_home, with_float64
 from accuracy.oracle.truth.draft import Draft, zeros
 from accuracy.oracle.truth.result import Precise
@@ -31,16 +33,30 @@ def _widened(x: Any) -> Any:
     if dtype == torch.float4_e2m1fn_x2 or not (dtype.is_floating_point or dtype.is_complex):
         return at_home(x) if isinstance(x, Tensor) else x
     wide = torch.complex128 if dtype.is_complex else torch.float64
-    if not isinstance(x, Tensor):
-        return wide
-    return at_home(x.detach()).to(wide).requires_grad_(x.requires_grad)
+    return at_home(x).to(wide) if isinstance(x, Tensor) else wide
+
+
+def _wide_argument(x: Tensor | torch.dtype) -> Any:
+    """A tensor stays a leaf, so that `fn` can read its `.grad`."""
+    if isinstance(x, Tensor) and x.requires_grad:
+        return _widened(x.detach()).requires_grad_()
+    return _widened(x)
+
+
+def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One step in float64. One that works on a format's bits still sees that format."""
+    if has_trait(step, Trait.READS_BITS):
+        dtypes = iter(ref.dtype for ref in step.operands)
+        args, kwargs = substitute((args, kwargs), Tensor, lambda x: at_home(x).to(next(dtypes)))
+    else:
+        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype | torch.device, _widened)
+    return step.op(*args, **kwargs)
 
 
 def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
     def run(step: Step, args: Any, kwargs: Any) -> Any:
-        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype | torch.device, _widened)
         try:
-            return step.op(*args, **kwargs)
+            return run_wide(step, args, kwargs)
         except (RuntimeError, TypeError, ValueError) as error:
             raise_if_out_of_memory(error, "fn in float64")
             raise AccuracyError(
@@ -51,11 +67,11 @@ def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
 
 
 def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
-    if program.restated:
+    if not isinstance(program, Recording) or program.restated:
         return _replay(program, inputs)
     fn = program.function
     arguments = copy_inputs(program.arguments(inputs, with_gradients=True))
-    args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _widened, arguments)
+    args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _wide_argument, arguments)
     with isolated(fn, program.mutated, inputs=arguments):
         try:
             if isinstance(fn, torch.nn.Module):
