@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionMeta
 
 from accuracy.internals import OpOverload
 from accuracy.oracle.program import Program, Ref
@@ -40,6 +41,10 @@ class Sourced(ABC):
     @abstractmethod
     def source(self, writer: Writer) -> str:
         """An expression for it. What that needs goes into the writer's blocks."""
+
+    def pickled(self, writer: Writer) -> str:
+        """The same where that raises `NoSource`, with as little as possible in the pickle."""
+        return writer.pickled(self)
 
 
 def tensor_source(x: Tensor, device: torch.device | None = None) -> str:
@@ -71,10 +76,12 @@ class Writer:
         self.imports = {"import torch"}
         self.blocks: list[str] = []
         self.names: dict[str, Any] = dict.fromkeys(reserved, self) | {"torch": torch}
+        #: By id, the names of tensors that must be one object wherever they are used.
+        self.shared: dict[int, str] = {}
 
     def value(self, value: Any) -> str:
         if isinstance(value, Tensor):
-            return tensor_source(value, self.device)
+            return self.shared.get(id(value)) or tensor_source(value, self.device)
         if isinstance(value, Sourced):
             return value.source(self)
         if isinstance(value, float):
@@ -94,20 +101,24 @@ class Writer:
             return f"{{{', '.join(f'{self.value(k)}: {self.value(v)}' for k, v in value.items())}}}"
         if isinstance(value, OpOverload):
             return f"torch.ops.{value}"
-        return self._imported(value) or self._function(value)
+        if inspect.ismethod(value) and isinstance(value.__self__, FunctionMeta):
+            return f"{self.value(value.__self__)}.{value.__name__}"
+        define = self._autograd_class if isinstance(value, FunctionMeta) else self._function
+        return self._imported(value) or define(value)
 
     def callable(
         self, name: str, fn: Callable[..., Any], program: Callable[[], Program | None]
     ) -> None:
         """Define `name`: by source if there is any, else by its recorded steps, else pickled."""
         for write in (lambda: self.value(fn), lambda: self._program(name, program())):
-            state = set(self.imports), list(self.blocks), dict(self.names)
+            state = set(self.imports), list(self.blocks), dict(self.names), dict(self.shared)
             try:
                 self.blocks.append(f"{name} = {write()}")
                 return
             except NoSource:
-                self.imports, self.blocks, self.names = state
-        self.blocks.append(f"{name} = {self.pickled(fn)}")
+                self.imports, self.blocks, self.names, self.shared = state
+        source = fn.pickled(self) if isinstance(fn, Sourced) else self.pickled(fn)
+        self.blocks.append(f"{name} = {source}")
 
     def pickled(self, value: Any) -> str:
         try:
@@ -171,6 +182,17 @@ class Writer:
             return ast.unparse(node)
         self.blocks.append(ast.unparse(node))
         return node.name
+
+    def _autograd_class(self, kind: Any) -> str:
+        self._claim(name := kind.__name__, kind)
+        lines = [f"class {name}({self.value(kind.__base__)}):"]
+        for key, member in vars(kind).items():
+            if isinstance(member, staticmethod):
+                lines.append(f"{key} = staticmethod({self.value(member.__func__)})")
+            elif not key.startswith("_"):
+                lines.append(f"{key} = {self.value(member)}")
+        self.blocks.append("\n    ".join(lines))
+        return name
 
     def _claim(self, name: str, value: Any) -> None:
         if self.names.setdefault(name, value) is not value:

@@ -1,9 +1,11 @@
 """What `check` finds, leaves alone and answers. benchmarks/check.py scores it."""
 
+import base64
 import copy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -281,6 +283,45 @@ def test_where_the_forward_has_no_useful_derivative_the_written_backward_stands(
     assert_accurate(fn, x, grad=True)
     other = function(forward, lambda x, upstream: upstream)
     assert not compare(fn, x, backends={"it": other}, grad=True)["it"].ok
+
+
+class InNumPy(torch.autograd.Function):
+    """x|x|, whose backward forgets the absolute value."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x.detach().numpy()
+        return torch.from_numpy(ctx.x * np.abs(ctx.x))
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return torch.from_numpy(2 * ctx.x * upstream.numpy())
+
+
+def test_the_script_of_a_wrong_gradient_is_source_that_passes_once_it_is_mended():
+    weight = nn.Parameter(rand(8) + 1)
+    fn, kernel = lambda x: x * weight * (x * weight).abs(), lambda x: InNumPy.apply(x * weight)
+    script = check(fn, rand(4, 8), backend=kernel, grad=True).script
+    assert "pickle" not in script
+    assert "accuracy" not in script
+    with pytest.raises(AssertionError, match="the fault is still there"):
+        exec(script, {})
+    exec(script.replace("2 * ctx.x", "2 * abs(ctx.x)"), {})
+
+
+def test_a_pickled_kernel_brings_nothing_of_this_package():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return InNumPy.apply(super().forward(x))
+
+    kernel = Layer(8, 4)
+    fn = lambda x: (y := F.linear(x, kernel.weight, kernel.bias)) * y.abs()  # noqa: E731
+    script = check(fn, rand(4, 8), backend=kernel, grad=True).script
+    pickled = script.partition("the same Python")[2].partition("))")[0]
+    assert pickled
+    assert b"accuracy.backends" not in base64.b64decode(pickled)
+    with pytest.raises(AssertionError, match="the fault is still there"):
+        exec(script, {})
 
 
 def test_the_parameters_that_a_function_captures_have_gradients_too():

@@ -12,6 +12,7 @@ from torch import Tensor
 from accuracy import internals
 from accuracy.analysis.scripts import Calling, write_script
 from accuracy.analysis.shrink import Shrinking
+from accuracy.backends.gradients import WithGradients
 from accuracy.causes.probes import Arguments
 from accuracy.errors import AccuracyError
 from accuracy.inputs import layouts
@@ -19,7 +20,7 @@ from accuracy.oracle.program import tensors_of
 from accuracy.studies.check import conduct
 from accuracy.studies.check.bench import Attempt
 from accuracy.studies.check.draws import laid_out, state_for
-from accuracy.studies.check.rebuilt import Rebuilt
+from accuracy.studies.check.rebuilt import Differentiated, Rebuilt
 from accuracy.studies.check.result import CheckFailure
 from accuracy.studies.check.search import Found, Search
 from accuracy.studies.check.stand import Elsewhere, Manner, Source, Stand
@@ -189,6 +190,8 @@ def _script(search: Search, found: Found, measurement: Measurement) -> str:
         manner, state = backend.given.args[1], state_for(recipe, search.space)
         names = stand("own_names") if state or manner.gradients else {}
         backend = replace(backend, given=Rebuilt(source, manner, found.arguments, state, names))
+    elif isinstance(backend.given, WithGradients):
+        backend = replace(backend, given=Differentiated(backend.given, found.arguments))
     recording = attempt.trial.recording if attempt.trial else None
     fn = recording.function if recording else search.bench.fn
     try:

@@ -13,8 +13,9 @@ from accuracy import internals
 from accuracy.errors import AccuracyError
 from accuracy.floats import FORMATS
 from accuracy.inputs.layouts import can_lay_out
-from accuracy.oracle.program import Program, Ref, Step, collect, tensors_of
+from accuracy.oracle.program import Program, Ref, Step, collect
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.rules import Trait, find_rule, has_trait
 from accuracy.oracle.rules.axes import arguments_of
 
@@ -76,7 +77,7 @@ class _Use(NamedTuple):
         return self.compares and self.step.outputs[0].shape.numel() > x.numel()
 
 
-def role_of(x: Tensor, program: Program | None = None, ref: Ref | None = None) -> Role:
+def role_of(x: Tensor, program: Recording | None = None, ref: Ref | None = None) -> Role:
     if not can_lay_out(x) or not internals.has_plain_memory(x):
         return Role("fixed")
     x, uses = x.detach(), list(_uses(program, ref)) if program and ref else []
@@ -115,7 +116,7 @@ def _specials(use: _Use, is_number: bool) -> list[int | None]:
     return collect([arguments.get("min"), arguments.get("max")], int) if saturates else []
 
 
-def _is_number(x: Tensor, ref: Ref, program: Program) -> bool:
+def _is_number(x: Tensor, ref: Ref, program: Recording) -> bool:
     if _is_mask(x.long()):
         return False
     uses = list(_uses(program, ref, through_floats=True))
@@ -126,13 +127,13 @@ def _is_number(x: Tensor, ref: Ref, program: Program) -> bool:
         if names & _NO_NUMBERS or is_label or use.compares_with_more(x):
             return False
     # What Python reads of it, as the end of a slice, is in no step but shows in their shapes.
-    others = [program.leaves[k] for k in program.inputs]
+    others = list(program.given)
     others[program.inputs.index(ref)] = (-x.long()).to(x.dtype)
     try:
         again = record(program.function, *program.arguments(others), checked=False)
     except AccuracyError:
         return False
-    finite = [all(map(is_finite, tensors_of(run.result))) for run in (program, again)]
+    finite = [all(map(is_finite, run.eager)) for run in (program, again)]
     return bool(uses) and finite[0] <= finite[1] and _outline(again) == _outline(program)
 
 
