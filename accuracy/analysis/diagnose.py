@@ -12,8 +12,9 @@ from accuracy.causes import explain_case
 from accuracy.causes.case import Case
 from accuracy.causes.elements import Elements, flat_real, same
 from accuracy.floats import format_of
+from accuracy.floats.dtypes import is_integer
 from accuracy.metrics import summarize
-from accuracy.metrics.pairs import Pairs, is_integer, outputs, pair
+from accuracy.metrics.pairs import Pairs, outputs, pair
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Cause
 
@@ -77,7 +78,8 @@ def _elements(pairs: Pairs) -> Elements:
 
     actual, truth, fmt = flat(pairs.actual), flat(pairs.value), pairs.format
     if fmt is not None and not is_integer(pairs.value.dtype):
-        fmt = min(fmt, format_of(pairs.value.dtype), key=lambda fmt: fmt.bits)
+        theirs = format_of(pairs.value.dtype)
+        fmt = theirs if fmt.holds(theirs) else fmt
     zeros = torch.zeros_like(truth)
     residual = zeros if pairs.residual is None else flat(pairs.residual)
     known = torch.ones_like(truth, dtype=torch.bool)

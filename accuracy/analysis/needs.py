@@ -10,6 +10,7 @@ from torch import Tensor
 
 from accuracy.budget.widths import Widths
 from accuracy.floats import format_of
+from accuracy.floats.dtypes import is_wider
 from accuracy.floats.numerics import FAST_TENSOR_CORES, NAMED, TENSOR_CORES, Numerics
 from accuracy.oracle.program import Program
 from accuracy.oracle.rules import Trait, has_trait
@@ -69,6 +70,6 @@ def _returned_in(program: Program, outputs: Sequence[Tensor]) -> str | None:
     """The dtype of an output that is narrower than `fn`'s, which nothing else can allow."""
     for ref, output in zip(program.outputs, outputs, strict=True):
         floats = output.is_floating_point() and ref.dtype.is_floating_point
-        if floats and output.itemsize < ref.dtype.itemsize:
+        if floats and is_wider(ref.dtype, output.dtype):
             return format_of(output.dtype).name
     return None

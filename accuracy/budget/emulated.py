@@ -21,7 +21,7 @@ from accuracy.budget.widths import Widths
 from accuracy.floats import Format, format_of
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.evaluation.evaluate import Outcome
-from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute
+from accuracy.oracle.program import Program, Ref, Step, needed_steps, recast, substitute
 from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.rules.axes import arguments_of
@@ -172,15 +172,10 @@ class Emulated(Budget):
 
 
 def _in_float32(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def widened(x: Tensor | torch.dtype) -> Any:
-        if isinstance(x, Tensor):
-            return x.detach().to(widened(x.dtype))
-        return torch.float32 if x.is_floating_point else x
-
     if has_trait(step, Trait.READS_BITS):
         raise TypeError(step.name)
     if not _only_moves(step) or has_trait(step, Trait.CAST):
-        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype, widened)
+        args, kwargs = recast((args, kwargs), lambda x: torch.float32 if x.is_floating_point else x)
     return step.op(*args, **kwargs)
 
 

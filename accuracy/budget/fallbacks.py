@@ -14,6 +14,7 @@ from accuracy.budget.arithmetic import BudgetMath, components
 from accuracy.budget.elementwise import ELEMENTARY, flip
 from accuracy.budget.noisy import Error, Noisy, finite, rounding
 from accuracy.budget.probes import response
+from accuracy.floats.dtypes import as_double
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.program import Ref, Step, substitute
 from accuracy.oracle.room import raise_if_out_of_memory
@@ -82,7 +83,7 @@ def by_running(budget_math: BudgetMath, step: Step, operands: Operands) -> list[
         if "device" in kwargs:
             kwargs["device"] = budget_math.arithmetic.device
         with torch.no_grad():
-            return [_wide(x) for x in step.select(step.op(*args, **kwargs))]
+            return [as_double(x) for x in step.select(step.op(*args, **kwargs))]
 
     try:
         values = call(*(x.value for x in parts))
@@ -135,10 +136,6 @@ def beyond_range(
 def _all_finite(tensors: list[Tensor]) -> Tensor:
     masks = (x.isfinite() for x in tensors)
     return functools.reduce(torch.logical_and, masks, torch.tensor(True))
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.complex128 if x.is_complex() else torch.float64)
 
 
 def _length_of_sums(step: Step) -> int:

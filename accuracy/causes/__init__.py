@@ -20,7 +20,8 @@ from accuracy.causes.detectors import DETECTORS, Tier
 from accuracy.causes.elements import Elements, Fit, flat_real, same
 from accuracy.causes.probes import Subject
 from accuracy.errors import AccuracyError, describe
-from accuracy.floats import FORMATS, format_of
+from accuracy.floats import format_of
+from accuracy.floats.dtypes import is_wider
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict.results import Cause
 from accuracy.verdict.ruling import Ruling
@@ -120,8 +121,8 @@ def _elements(
     actual, truth, known = flat_real(output), flat_real(precise.value), spread(precise.known)
     fmt, residual = None, torch.zeros_like(truth)
     if precise.dtype.is_floating_point or precise.dtype.is_complex:
-        formats = (precise.dtype, *(f.dtype for f in FORMATS if f.dtype == output.dtype))
-        fmt = min(map(format_of, formats), key=lambda fmt: fmt.bits)
+        is_narrower = output.is_floating_point() and is_wider(precise.dtype, output.dtype)
+        fmt = format_of(output.dtype if is_narrower else precise.dtype)
         residual = flat_real(precise.residual.to(precise.value.dtype).expand(output.shape))
     deviation = None if fmt is None else subject.budget.deviation(place)
     deviation = torch.zeros_like(truth) if deviation is None else flat_real(deviation)

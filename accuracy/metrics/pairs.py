@@ -15,6 +15,7 @@ from torch import Tensor
 
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats import FORMATS, Format, element_format, format_of
+from accuracy.floats.dtypes import is_integer, is_wider
 from accuracy.floats.names import storage_of
 from accuracy.words import Status
 
@@ -137,10 +138,6 @@ def outputs(actual: Any, precise: Any) -> list[tuple[Any, Any]]:
     return [leaf for key in keys for leaf in outputs(actual[key], precise[key])]
 
 
-def is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex)
-
-
 def _is_nest(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(
@@ -160,7 +157,7 @@ def scoring_dtype(own: torch.dtype, declared: torch.dtype | None) -> torch.dtype
         return own
     if is_integer(own) or is_integer(declared):
         return declared
-    return declared if format_of(own).bits > format_of(declared).bits else own
+    return declared if is_wider(own.to_real(), declared.to_real()) else own
 
 
 def _as_tensor(data: Any, role: str) -> tuple[Tensor, Tensor | None]:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from accuracy.floats import Format
+from accuracy.floats.dtypes import is_integer
 from accuracy.floats.grid import has_signed_codes
 from accuracy.kernels import has_compiler
 from accuracy.metrics import tally
 from accuracy.metrics.doubts import Radii, doubts
-from accuracy.metrics.pairs import Pairs, is_integer
+from accuracy.metrics.pairs import Pairs
 
 # The plain pass holds about 30 float64 temporaries of this length.
 PLAIN_BLOCK = 2**15

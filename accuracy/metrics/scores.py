@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from accuracy.floats import Format, Specials, round_to_format, ulp
-from accuracy.metrics.pairs import Pairs, is_integer
+from accuracy.floats.dtypes import is_integer
+from accuracy.metrics.pairs import Pairs
 
 
 @dataclass(frozen=True)

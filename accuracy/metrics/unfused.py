@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from accuracy.internals import OpOverload
-from accuracy.oracle.program import Program, Step, collect, needed_steps, substitute
+from accuracy.oracle.program import Program, Step, collect, needed_steps, recast
 from accuracy.oracle.recording.functional import named_arguments
 from accuracy.oracle.room import raise_if_out_of_memory
 
@@ -54,13 +54,7 @@ def _run(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     pairs = zip(collect((args, kwargs), Tensor), step.operands, strict=True)
     half = next((x.dtype for x, ref in pairs if x.dtype in _HALVES and x.dtype != ref.dtype), None)
     if half:  # what meets a tensor that stayed narrow must be as narrow
-
-        def narrow(x: Tensor | torch.dtype) -> Any:
-            if isinstance(x, torch.dtype):
-                return half if x.is_floating_point else x
-            return x.to(half) if x.is_floating_point() else x
-
-        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype, narrow)
+        args, kwargs = recast((args, kwargs), lambda x: half if x.is_floating_point else x)
     if step.op is F.scaled_dot_product_attention:
         return _attention(dict(zip(_PARAMETERS, args, strict=False)) | kwargs)
     if not (_is_attention(step) and isinstance(step.op, OpOverload)):

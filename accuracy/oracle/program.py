@@ -71,6 +71,15 @@ def substitute(tree: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     return tree
 
 
+def recast(tree: Any, change: Callable[[torch.dtype], torch.dtype]) -> Any:
+    """An operator's arguments, with other dtypes for its tensors and for those that it names."""
+
+    def one(x: Tensor | torch.dtype) -> Any:
+        return x.to(change(x.dtype)) if isinstance(x, Tensor) else change(x)
+
+    return substitute(tree, Tensor | torch.dtype, one)
+
+
 def collect(tree: Any, kind: Any) -> list[Any]:
     """The instances of `kind` among an operator's arguments or results, in order."""
     found: list[Any] = []

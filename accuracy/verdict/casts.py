@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from accuracy.floats import format_of
+from accuracy.floats.dtypes import is_wider, narrows
 from accuracy.oracle.program import Program, Ref, Step
 from accuracy.oracle.rules import Trait, has_trait
 from accuracy.verdict.evidence import Finding
@@ -26,8 +26,8 @@ def is_pure_cast(program: Program, ref: Ref) -> bool:
         (given,), result = step.operands, step.outputs[0]
         if not (given.dtype.is_floating_point and has_trait(step, Trait.COPIES)):
             return False
-        roundings += not format_of(result.dtype).holds(format_of(given.dtype))
-        if roundings and result.dtype != ref.dtype and result.dtype.itemsize < given.dtype.itemsize:
+        roundings += narrows(given.dtype, result.dtype)
+        if roundings and result.dtype != ref.dtype and is_wider(given.dtype, result.dtype):
             return False
     return step is None and roundings == 1 and given.dtype.itemsize <= 4
 

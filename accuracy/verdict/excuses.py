@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accuracy.budget.widths import upcasts
 from accuracy.metrics import absolute_error
-from accuracy.oracle.program import Program, Step, substitute
+from accuracy.oracle.program import Program, Step, recast
 from accuracy.oracle.room import raise_if_out_of_memory
 from accuracy.oracle.tiles.tiling import at_home
 from accuracy.oracle.truth.result import Precise
@@ -29,11 +29,8 @@ def eager_without_upcasts(program: Program) -> list[Tensor] | None:
     if not upcasts(program) or any(ref.dtype in _NARROWED for ref in program.inputs):
         return None
 
-    def narrowed(x: Tensor | torch.dtype) -> Any:
-        return x.to(narrowed(x.dtype)) if isinstance(x, Tensor) else _NARROWED.get(x, x)
-
     def run(step: Step, args: Any, kwargs: Any) -> Any:
-        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype, narrowed)
+        args, kwargs = recast((args, kwargs), lambda dtype: _NARROWED.get(dtype, dtype))
         return step.op(*args, **kwargs)
 
     try:

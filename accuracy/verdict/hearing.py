@@ -15,6 +15,7 @@ from accuracy.budget.noisy import real_parts
 from accuracy.budget.probes import root_mean_square
 from accuracy.errors import AccuracyError
 from accuracy.floats import Format, format_of, round_to_format, ulp
+from accuracy.floats.dtypes import is_wider
 from accuracy.internals import is_wrapper
 from accuracy.metrics import Summary, absolute_error, summarize, ulp_error
 from accuracy.metrics.summary import merge
@@ -71,8 +72,8 @@ class Hearing:
 
     @functools.cached_property
     def format(self) -> Format:
-        own, wanted = format_of(self.actual.dtype), format_of(self.ref.dtype)
-        return own if own.bits < wanted.bits else wanted
+        own, wanted = self.actual.dtype, self.ref.dtype
+        return format_of(own if is_wider(wanted, own) else wanted)
 
     @property
     def summary(self) -> Summary | None:

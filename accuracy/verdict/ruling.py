@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accuracy.floats import FORMATS, Format, dtype_name
+from accuracy.floats.dtypes import is_wider
 from accuracy.oracle.program import Ref
 from accuracy.words import OK, WORST_FIRST, Verdict
 
@@ -55,7 +56,7 @@ def mismatch(actual: Tensor, ref: Ref, narrow: Format | None) -> Ruling | None:
     own, wanted = actual.dtype, ref.dtype
     alike = {own, wanted} <= FLOATS and own.is_complex == wanted.is_complex
     declared = narrow is not None and narrow.name == dtype_name(own)
-    if own == wanted or (alike and (declared or own.itemsize > wanted.itemsize)):
+    if own == wanted or (alike and (declared or is_wider(own, wanted))):
         return None
     reason = f"its dtype is {dtype_name(own)} where fn's is {dtype_name(wanted)}"
     if alike:

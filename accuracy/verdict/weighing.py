@@ -13,6 +13,7 @@ from accuracy.budget import Allowance, Budget
 from accuracy.budget.allowance import one_step
 from accuracy.budget.noisy import UNIFORM, finite, real_parts
 from accuracy.floats import Format, round_to_format, ulp
+from accuracy.floats.dtypes import is_wider
 from accuracy.kernels import has_compiler
 from accuracy.oracle.program import Ref
 from accuracy.oracle.rules import Trait, has_trait
@@ -169,7 +170,7 @@ class Weighing:
         error = real_parts(actual, device) - true
         if any(truth.residual.stride()) or truth.residual.numel() == 1:
             error -= real_parts(truth.residual.to(truth.value.dtype), device)
-        wider = actual.dtype.itemsize > self.ref.dtype.itemsize
+        wider = is_wider(actual.dtype, self.ref.dtype)
         if wider or not (error.sum() + slack.sum()).isfinite():
             counted = real_parts(actual, device).isfinite() & true.isfinite()
             if wider:

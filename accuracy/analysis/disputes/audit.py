@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from accuracy.analysis.disputes.closeness import Closeness, wide
+from accuracy.analysis.disputes.closeness import Closeness
 from accuracy.analysis.disputes.ruling import NAMES, hear_both
 from accuracy.analysis.disputes.sides import Compared, sides_of
 from accuracy.errors import AccuracyError
+from accuracy.floats.dtypes import as_double
 from accuracy.oracle.recording.script import Script
 from accuracy.words import Verdict
 
@@ -18,7 +19,7 @@ def weaknesses(script: Script, test: Compared) -> tuple[bool, list[str]]:
     assert closeness is not None
     if not (expected.is_floating_point() or expected.is_complex()):
         return True, []
-    found = _lax(wide(expected), closeness)
+    found = _lax(as_double(expected), closeness)
     try:
         dispute = hear_both(sides_of(script, test), closeness)
     except AccuracyError:

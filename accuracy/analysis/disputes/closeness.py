@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from accuracy.floats.dtypes import as_double
+
 
 @dataclass(frozen=True)
 class Closeness:
@@ -16,14 +18,10 @@ class Closeness:
     atol: float
 
     def fails(self, actual: Tensor, expected: Tensor) -> Tensor:
-        a, e = (wide(x) for x in (actual.to(expected.device), expected))
+        a, e = (as_double(x) for x in (actual.to(expected.device), expected))
         a, e = (x.to(torch.promote_types(a.dtype, e.dtype)) for x in (a, e))
         return ~torch.isclose(a, e, self.rtol, self.atol)
 
     def is_beyond(self, dtype: torch.dtype) -> bool:
         """Whether it asks for far more than one rounding to a dtype leaves."""
         return max(self.rtol, self.atol) < torch.finfo(dtype).eps / 16
-
-
-def wide(x: Tensor) -> Tensor:
-    return x.to(torch.complex128 if x.is_complex() else torch.float64)

@@ -10,13 +10,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from accuracy.analysis.disputes.closeness import Closeness, wide
-from accuracy.analysis.disputes.sides import Side, is_exact, narrows, program_of
+from accuracy.analysis.disputes.closeness import Closeness
+from accuracy.analysis.disputes.sides import Side, is_exact, program_of
 from accuracy.analysis.seeking import is_small
 from accuracy.analysis.tolerance import limits_covering
 from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.floats import dtype_name, format_of
+from accuracy.floats.dtypes import as_double, narrows
 from accuracy.metrics import absolute_error
 from accuracy.oracle.program import Program, cast_step, rewired
 from accuracy.oracle.truth.api import settle
@@ -63,7 +64,7 @@ class Dispute:
 
     @cached_property
     def truth(self) -> Tensor:
-        return wide(self.measurement(0).precise.value)
+        return as_double(self.measurement(0).precise.value)
 
     @property
     def unknown(self) -> str:
@@ -97,7 +98,7 @@ class Dispute:
         return inaccurate and float(self._spread(place).max()) <= 2 * self._format[1]
 
     def _is_material(self, place: int) -> bool:
-        actual, expected = (wide(x.value).to(self.truth.device) for x in self.sides)
+        actual, expected = (as_double(x.value).to(self.truth.device) for x in self.sides)
         gaps = (actual - expected).abs().nan_to_num(math.inf, math.inf).where(actual != expected, 0)
         if self.closeness:
             failing = self.closeness.fails(actual, expected)
@@ -187,7 +188,7 @@ class Dispute:
         (own,) = settle(program)
         if own.status == Status.UNKNOWN:
             return None
-        value, errors = wide(own.value).to(self.truth.device), self._errors[place]
+        value, errors = as_double(own.value).to(self.truth.device), self._errors[place]
         apart = (value - self.truth).abs().nan_to_num(0, 0)
         return bool(apart.sum() > errors.nan_to_num(0, 0).sum() / 2)
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from accuracy.analysis.disputes.closeness import Closeness
 from accuracy.analysis.disputes.size import check_operand, check_steps
-from accuracy.floats import dtype_name, format_of
+from accuracy.floats import dtype_name
+from accuracy.floats.dtypes import narrows
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.program import Program, Ref, Step, needed_steps, rewired, substitute
 from accuracy.oracle.recording.casts import with_casts
@@ -68,11 +69,6 @@ def sides_of(script: Script, test: Compared) -> tuple[Side, Side]:
 
 def is_cast(step: Step) -> bool:
     return step.name == "aten._to_copy"
-
-
-def narrows(source: torch.dtype, target: torch.dtype) -> bool:
-    floats = source.is_floating_point and target.is_floating_point
-    return floats and not format_of(target).holds(format_of(source))
 
 
 def is_exact(step: Step) -> bool:

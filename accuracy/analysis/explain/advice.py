@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from accuracy.analysis.explain.gaps import combined
-from accuracy.analysis.explain.keeping import is_narrow, with_float32
+from accuracy.analysis.explain.keeping import with_float32
 from accuracy.analysis.explain.result import Advice
 from accuracy.analysis.explain.subject import Subject
 from accuracy.backends.running import run_backend
 from accuracy.errors import AccuracyError
-from accuracy.oracle.program import Program, Ref, Step, rewired, substitute, tensors_of
+from accuracy.floats.dtypes import at_least_float32, is_narrow
+from accuracy.oracle.program import Program, Ref, Step, cast_step, rewired, substitute, tensors_of
 from accuracy.oracle.recording.result import Recording
 from accuracy.processwide import gradual_underflow
 
@@ -247,26 +248,25 @@ def in_float32(program: Program, layers: Collection[str]) -> Program:
     current: dict[Ref, Ref] = {}
     casts: dict[tuple[Ref, torch.dtype], Ref] = {}
 
-    def widened(dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if is_narrow(dtype) else dtype
-
     def read(recorded: Ref, dtype: torch.dtype) -> Ref:
         ref = current.get(recorded, recorded)
         if ref.dtype != dtype and (ref, dtype) not in casts:
-            cast = casts[ref, dtype] = replace(ref, dtype=dtype)
-            op = torch.ops.aten._to_copy.default
-            steps.append(Step(op, (ref,), {"dtype": dtype}, (cast,), moves=True))
+            steps.append(cast_step(ref, dtype))
+            casts[ref, dtype] = steps[-1].outputs[0]
         return casts.get((ref, dtype), ref)
 
     for step in program.steps:
         kept = _within(step.module, layers)
         operands = {
-            ref: read(ref, widened(ref.dtype) if kept else ref.dtype) for ref in step.operands
+            ref: read(ref, at_least_float32(ref.dtype) if kept else ref.dtype)
+            for ref in step.operands
         }
         step = rewired(step, operands)
         if kept:
-            current.update({ref: replace(ref, dtype=widened(ref.dtype)) for ref in step.outputs})
-            args, kwargs = substitute((step.args, step.kwargs), torch.dtype, widened)
+            current.update(
+                {ref: replace(ref, dtype=at_least_float32(ref.dtype)) for ref in step.outputs}
+            )
+            args, kwargs = substitute((step.args, step.kwargs), torch.dtype, at_least_float32)
             outputs = tuple(current[ref] for ref in step.outputs)
             step = replace(step, args=args, kwargs=kwargs, outputs=outputs)
         steps.append(step)

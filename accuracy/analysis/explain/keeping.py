@@ -13,13 +13,10 @@ from torch import Tensor, nn
 
 from accuracy import internals
 from accuracy.errors import AccuracyError
+from accuracy.floats.dtypes import is_narrow
 
 #: On a rounded result: the float32 tensor behind it, and the count of writes that it had then.
 _BEHIND = "_before_rounding"
-
-
-def is_narrow(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize < 4
 
 
 def with_float32(

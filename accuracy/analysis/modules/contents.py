@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 
 from accuracy.floats import dtype_name
+from accuracy.floats.dtypes import at_least_float32
 from accuracy.taps.files import read_capture
 
 
@@ -34,7 +35,7 @@ def contents_of(path: str | os.PathLike[str]) -> list[Content]:
         for seen in (x for x in run.sightings if not x.is_inward):
             call, x = run.calls[seen.call], run.read(seen.key)
             x = x.abs() if x.is_complex() else x if x.is_floating_point() else x.double()
-            x = x.float() if x.itemsize < 4 else x
+            x = x.to(at_least_float32(x.dtype))
             sizes = x[x.isfinite() & (x != 0)].abs()
             least, most = map(float, sizes.aminmax()) if sizes.numel() else (None, None)
             name = f"call {number}: " * (len(runs) > 1) + "gradient of " * seen.is_gradient

@@ -12,6 +12,7 @@ from accuracy.analysis.modules.padding import undefined_elements
 from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.floats import dtype_name, format_of
+from accuracy.floats.dtypes import is_narrow
 from accuracy.floats.numerics import STANDARD
 from accuracy.metrics import Summary
 from accuracy.oracle.program import Program
@@ -144,7 +145,7 @@ def _rounds_once(program: Program) -> bool:
     steps = [step for step in program.steps if not step.moves and not step.outputs[0].is_discrete]
     if any((rule := find_rule(step.op)) and rule.product for step in steps):
         return False
-    halves = [step for step in steps if step.dtype.itemsize < 4]
+    halves = [step for step in steps if is_narrow(step.dtype)]
     wide = [step for step in steps if step not in halves and step.name != "aten._to_copy"]
     if len(halves) != 1 or any(step.dtype != torch.float32 for step in wide):
         return False

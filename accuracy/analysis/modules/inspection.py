@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 
-import torch
 from torch import Tensor
 
 from accuracy.analysis.modules.boundaries import Boundary
@@ -20,6 +19,7 @@ from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
+from accuracy.floats.dtypes import is_finite, is_wider
 from accuracy.floats.numerics import Numerics
 from accuracy.oracle.limits import current_limits, using
 from accuracy.oracle.program import Program, Ref
@@ -57,13 +57,11 @@ class Inspection:
         #: Boundaries at which the backend's tensor means something else than `fn`'s.
         self.hidden: set[Boundary] = set()
         self._outputs: dict[Boundary, Tensor] = {}
-        self._is_finite = all(_is_finite(x) for _, x in outputs.values())
+        self._is_finite = all(is_finite(x) for _, x in outputs.values())
         for place, (name, tensor) in outputs.items():
             ref = outline.program.outputs[place]
             seen = (
-                x
-                for x in boundaries
-                if x.ref is ref and x.theirs.dtype.itemsize >= ref.dtype.itemsize
+                x for x in boundaries if x.ref is ref and not is_wider(ref.dtype, x.theirs.dtype)
             )
             if tensor.numel() and not any(same_bits(self.read(x), tensor) for x in seen):
                 self._outputs[self._of_output(boundaries, ref, name, tensor)] = tensor
@@ -100,7 +98,7 @@ class Inspection:
         wanted = program.outputs[0]
         # Inside a model a narrower tensor is judged by its values, which say whether it matters.
         if target not in self._outputs and (
-            wanted.is_discrete or output.itemsize <= wanted.dtype.itemsize
+            wanted.is_discrete or not is_wider(output.dtype, wanted.dtype)
         ):
             output = output.to(wanted.dtype)
         return program, Run("ran", output, numerics=self.run.numerics, device=self.run.device)
@@ -145,7 +143,7 @@ class Inspection:
             if (
                 finding.fails
                 or target.ref in self.outline.program.outputs
-                or _is_finite(case[1].output)
+                or is_finite(case[1].output)
             ):
                 return finding
             return overflow_of(*case, self.oracle, masks=self._is_finite) or finding
@@ -275,12 +273,6 @@ class Inspection:
 def _is_leaf_itself(program: Program, run: Run) -> bool:
     leaf = program.leaves.get(program.outputs[0])
     return leaf is not None and not program.undefined and same_bits(leaf, run.output)
-
-
-def _is_finite(x: Tensor) -> bool:
-    if not x.is_floating_point() or x.itemsize == 1 or not x.numel():
-        return True
-    return bool(torch.stack(x.to_dense().aminmax()).isfinite().all())
 
 
 def _range(x: Tensor) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from accuracy.analysis.modules.boundaries import Boundary
 from accuracy.analysis.modules.outline import Outline
+from accuracy.floats.dtypes import is_wider
 from accuracy.oracle.program import Program, Ref, Step, cast_step, rewired
 
 
@@ -108,7 +109,7 @@ class Cutter:
     def _is_cast_next(self, target: Boundary) -> bool:
         """Whether the backend only makes early the cast with which `fn` goes on."""
         readers, dtype = self.outline.readers[target.ref], target.theirs.dtype
-        early = dtype.itemsize < target.ref.dtype.itemsize and bool(readers)
+        early = is_wider(target.ref.dtype, dtype) and bool(readers)
         return early and all(x.name == "aten._to_copy" and x.dtype == dtype for x in readers)
 
 

@@ -17,6 +17,7 @@ from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from accuracy.backends.prepared import Skipped
+from accuracy.floats.dtypes import is_narrow
 from accuracy.oracle.program import Program
 
 
@@ -69,7 +70,7 @@ class _Builder:
     def widened(self, operand: Any) -> Value:
         if not isinstance(operand, _Operand):
             return self.scalar(operand)
-        if operand.dtype.is_floating_point and operand.dtype.itemsize < 4:
+        if is_narrow(operand.dtype):
             return self.emit("cast", operand, dtype=torch.float32)
         return operand.value
 

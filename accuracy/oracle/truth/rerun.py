@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.errors import AccuracyError, describe
+from accuracy.floats.dtypes import double_of
 from accuracy.floats.packing import with_values
-from accuracy.oracle.program import Program, Ref, Step, substitute, tensors_of
+from accuracy.oracle.program import Program, Ref, Step, recast, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.recording.trace import RANDOM
@@ -25,32 +26,35 @@ from accuracy.oracle.truth.result import Precise
 from accuracy.words import Status
 
 
-def _widened(x: Any) -> Any:
-    """In float64, and so on the CPU if its device has none."""
-    if isinstance(x, torch.device):
-        return with_float64(x)
-    dtype = x.dtype if isinstance(x, Tensor) else x
-    if dtype == torch.float4_e2m1fn_x2 or not (dtype.is_floating_point or dtype.is_complex):
-        return at_home(x) if isinstance(x, Tensor) else x
-    wide = torch.complex128 if dtype.is_complex else torch.float64
-    return at_home(x).to(wide) if isinstance(x, Tensor) else wide
-
-
-def _wide_argument(x: Tensor | torch.dtype) -> Any:
-    """A tensor stays a leaf, so that `fn` can read its `.grad`."""
-    if isinstance(x, Tensor) and x.requires_grad:
-        return _widened(x.detach()).requires_grad_()
-    return _widened(x)
+def _at_home(tree: Any) -> Any:
+    """On the CPU, if their own device has no float64."""
+    return substitute(substitute(tree, Tensor, at_home), torch.device, with_float64)
 
 
 def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One step in float64. One that works on a format's bits still sees that format."""
+    args, kwargs = _at_home((args, kwargs))
     if has_trait(step, Trait.READS_BITS):
         dtypes = iter(ref.dtype for ref in step.operands)
-        args, kwargs = substitute((args, kwargs), Tensor, lambda x: at_home(x).to(next(dtypes)))
+        args, kwargs = substitute((args, kwargs), Tensor, lambda x: x.to(next(dtypes)))
     else:
-        args, kwargs = substitute((args, kwargs), Tensor | torch.dtype | torch.device, _widened)
+        args, kwargs = recast((args, kwargs), double_of)
     return step.op(*args, **kwargs)
+
+
+def wide_call(fn: Callable[..., Any], arguments: Any) -> Any:
+    """`(fn, args, kwargs)` in float64: copies of the arguments, and of `fn` if it is a module."""
+
+    def widened(x: Tensor | torch.dtype) -> Any:
+        if not isinstance(x, Tensor):
+            return double_of(x)
+        return at_home(x.detach()).to(double_of(x.dtype)).requires_grad_(x.requires_grad)
+
+    if isinstance(fn, torch.nn.Module):
+        module = copy.deepcopy(fn)
+        stays = all(x.device == with_float64(x.device) for x in module.parameters())
+        fn = (module if stays else module.cpu()).double()
+    return fn, *internals.tree_map_only((Tensor, torch.dtype), widened, copy_inputs(arguments))
 
 
 def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
@@ -69,15 +73,10 @@ def _replay(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
 def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
     if not isinstance(program, Recording) or program.restated:
         return _replay(program, inputs)
-    fn = program.function
-    arguments = copy_inputs(program.arguments(inputs, with_gradients=True))
-    args, kwargs = internals.tree_map_only((Tensor, torch.dtype), _wide_argument, arguments)
-    with isolated(fn, program.mutated, inputs=arguments):
+    arguments = program.arguments(inputs, with_gradients=True)
+    with isolated(program.function, program.mutated, inputs=arguments):
         try:
-            if isinstance(fn, torch.nn.Module):
-                fn = copy.deepcopy(fn)
-                stays = all(x.device == with_float64(x.device) for x in fn.parameters())
-                fn = (fn if stays else fn.cpu()).double()
+            fn, args, kwargs = wide_call(program.function, arguments)
             result = with_writes(with_values(fn(*args, **kwargs)), args, kwargs, program.written)
             return [x.detach().clone() for x in tensors_of(result)]
         except Exception as error:
@@ -101,7 +100,7 @@ def by_rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Precise]
 
 
 def _unchecked(ref: Ref, result: Tensor) -> Precise:
-    value = _widened(result if result.layout == torch.strided else result.to_dense()).resolve_conj()
+    value = at_home(result.to_dense()).to(double_of(result.dtype)).resolve_conj()
     residual = zeros(value.shape, value.device, torch.float64 if ref.is_discrete else value.dtype)
     reason = "a float64 rerun of eager, which has no error bound"
     return Precise(

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from accuracy.floats.dtypes import as_double, is_integer
 from accuracy.inputs import opinfo
+from accuracy.internals import tree_map_only
 from accuracy.logs import Failure
 from accuracy.metrics import distance
 from accuracy.oracle.program import tensors_of
+from accuracy.oracle.truth.rerun import wide_call
 
 # Other inputs hit a figure of n significant bits about once in 2^n tries.
 _SAFETY_BITS = 10
@@ -92,8 +94,8 @@ def distances(failure: Failure, outputs: list[Tensor], truth: list[Tensor]) -> l
 
 
 def _largest_differences(first: list[Tensor], second: list[Tensor]) -> list[float]:
-    pairs = ((_widen(a.cpu()), _widen(b)) for a, b in zip(first, second, strict=True) if a.numel())
-    return [(a - b).abs().max().item() for a, b in pairs if not _is_integer(a)]
+    pairs = (x for x in zip(first, second, strict=True) if not is_integer(x[0].dtype))
+    return [(as_double(a.cpu()) - as_double(b)).abs().max().item() for a, b in pairs if a.numel()]
 
 
 def _agree(
@@ -122,27 +124,12 @@ def _run(
     fn: Callable[..., Any], inputs: Sequence[Any], kwargs: Mapping[str, Any], widen: bool
 ) -> list[Tensor]:
     """The dense outputs on copies of the inputs; none if the CPU cannot run this."""
-
-    def copy(leaf: Any) -> Any:
-        leaf = leaf.clone() if isinstance(leaf, Tensor) else leaf
-        return _widen(leaf) if widen else leaf
-
     try:
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, (tuple(inputs), dict(kwargs)))
+        if widen:
+            fn, args, kwargs = wide_call(fn, (args, kwargs))
         with opinfo.seeded(opinfo.DEFAULT_SEED), warnings.catch_warnings(action="ignore"):
-            outputs = tensors_of(fn(*tree_map(copy, inputs), **tree_map(copy, dict(kwargs))))
+            outputs = tensors_of(fn(*args, **kwargs))
             return [output.detach().to_dense() for output in outputs]
     except Exception:
         return []
-
-
-def _is_integer(value: Tensor | torch.dtype) -> bool:
-    dtype = value.dtype if isinstance(value, Tensor) else value
-    return not (dtype.is_floating_point or dtype.is_complex)
-
-
-def _widen(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor | torch.dtype) or _is_integer(leaf):
-        return leaf
-    if isinstance(leaf, Tensor):
-        return leaf.to(_widen(leaf.dtype))
-    return torch.complex128 if leaf.is_complex else torch.float64

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from accuracy.backends.running import Backend, Ready, Run, prepare_backend
 from accuracy.floats import Format, dtype_name, format_of, to_ordinal
+from accuracy.floats.dtypes import is_integer, is_wider
 from accuracy.metrics import tally
 from accuracy.metrics.doubts import Radii
 from accuracy.metrics.measures import certain_wrong_zeros
-from accuracy.metrics.pairs import Pairs, is_integer, pair, pick, scoring_dtype
+from accuracy.metrics.pairs import Pairs, pair, pick, scoring_dtype
 from accuracy.metrics.passes import run_length, tally_runs
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import isolated
@@ -174,7 +175,7 @@ class Sweeper:
         own, wanted = outputs[0].dtype, self.truth.dtype
         alike = own.is_complex == wanted.is_complex and is_integer(own) == is_integer(wanted)
         if alike and not is_integer(own) and own != wanted and dtype_name(own) != narrow:
-            alike = own.itemsize > wanted.itemsize
+            alike = is_wider(own, wanted)
         return "" if alike else f"it returned {own} where fn returns {wanted}"
 
     def stream(self, start: int, stop: int, totals: Totals, tick: Callable[[int], object]) -> None:

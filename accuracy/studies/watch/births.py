@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from accuracy.floats import dtype_name
+from accuracy.floats.dtypes import is_finite
 from accuracy.studies.watch.result import HazardName
 from accuracy.studies.watch.sightings import Call, Extent, Sighting
 
@@ -140,7 +141,7 @@ def source_of(sighting: Sighting, masks: set[str]) -> Sighting:
 
 def broken_parameter(call: Call) -> str:
     own = call.module.named_parameters(call.path, recurse=False) if call.module else ()
-    return next((name for name, x in own if not x.detach().isfinite().all()), "")
+    return next((name for name, x in own if not is_finite(x)), "")
 
 
 def nonfinite(sighting: Sighting) -> Birth:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from accuracy.floats import dtype_name
+from accuracy.floats.dtypes import is_finite
 from accuracy.studies.watch import births
 from accuracy.studies.watch.births import Birth
 from accuracy.studies.watch.result import Hazard, Range, Watch
@@ -107,7 +108,7 @@ class Findings:
             return
         self._spoilt = self.step
         known = any(x.name == "nonfinite" for x in self._watch.hazards)
-        if known and not all(x.detach().isfinite().all() for x in self._model.parameters()):
+        if known and not all(is_finite(x) for x in self._model.parameters()):
             return  # the first one has spread through the optimizer
         if since:
             self._watch.note(since)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,8 +14,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from accuracy import internals
-from accuracy.oracle.program import substitute
 from accuracy.oracle.recording.isolation import isolated
+from accuracy.oracle.truth.rerun import wide_call
 from accuracy.studies.watch.sightings import Call, Extent, Sighting, extent_of, is_watchable, read
 
 _CASTS = (Tensor.to, Tensor.type_as, Tensor.half, Tensor.bfloat16, Tensor.float)
@@ -172,14 +171,12 @@ class _NoNarrowing(TorchFunctionMode):
 
 def _largest_in_float64(module: nn.Module, args: Any) -> float:
     """Whether a module's zeros are true ones shows in a wider run of a copy."""
-
-    def widened(x: Tensor) -> Tensor:
-        return x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
-
-    args, kwargs = substitute((args, internals.keywords_of_hooked_call()), Tensor, widened)
+    arguments = args, internals.keywords_of_hooked_call()
     try:
-        with isolated(None, inputs=(args, kwargs)), torch.no_grad(), _NoNarrowing():
-            result = copy.deepcopy(module).double().forward(*args, **kwargs)
+        with isolated(None, inputs=arguments), torch.no_grad():
+            wide, args, kwargs = wide_call(module, arguments)
+            with _NoNarrowing():
+                result = wide.forward(*args, **kwargs)
             return max(float(x.abs().max()) for x in _tensors(result))
     except Exception:  # a module that cannot run so gives no evidence
         return 0.0
