@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from accuracy.internals import on_torch_threads
+from accuracy.internals.threads import on_torch_threads
 
 
 def compiled(function: Callable[..., Any]) -> Any:

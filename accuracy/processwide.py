@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from accuracy import internals
+from accuracy.internals.threads import on_torch_threads
 
 
 def shared(context: Callable[[], AbstractContextManager[Any]]) -> Callable[[], Any]:
@@ -57,7 +57,7 @@ def _flush_on(threads: Collection[int]) -> set[int]:
         if flushes != (me in threads):
             torch.set_flush_denormal(not flushes)
 
-    if not internals.on_torch_threads(switch, torch.get_num_threads()):
+    if not on_torch_threads(switch, torch.get_num_threads()):
         switch()
     return before
 
@@ -74,7 +74,7 @@ def gradual_underflow() -> Iterator[None]:
     flushed = _underflow.suspended = _flush_on(())
     count = torch.get_num_threads()
     # Workers that cannot be reached must stay out of the work.
-    alone = flushed and count > 1 and not internals.on_torch_threads(lambda: None, count)
+    alone = flushed and count > 1 and not on_torch_threads(lambda: None, count)
     try:
         if alone:
             torch.set_num_threads(1)

@@ -2,13 +2,14 @@ import threading
 
 import pytest
 
-from accuracy import internals, kernels
+from accuracy import kernels
+from accuracy.internals import threads
 
 
 @pytest.fixture(params=["torch's threads", "a forked child's"], autouse=True)
 def either_kind(request, monkeypatch):
     if "fork" in request.param:
-        monkeypatch.setattr(internals, "_PROCESS", -1)
+        monkeypatch.setattr(threads, "_PROCESS", -1)
 
 
 def test_each_task_runs_once_and_beside_the_others():

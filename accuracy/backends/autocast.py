@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from accuracy.backends.devices import device_of
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.floats import parse_dtype
 from accuracy.floats.numerics import Numerics
+from accuracy.internals import TorchDispatchMode, tree_leaves
 from accuracy.oracle.recording.isolation import copy_inputs, isolated, uncompiled
 from accuracy.oracle.recording.recorder import record
 
@@ -28,7 +27,7 @@ class _Dtypes(TorchDispatchMode):
     ) -> Any:
         output = func(*args, **(kwargs or {}))
         if not func.is_view:
-            self.seen += [t.dtype for t in pytree.tree_leaves(output) if isinstance(t, Tensor)]
+            self.seen += [t.dtype for t in tree_leaves(output) if isinstance(t, Tensor)]
         return output
 
 

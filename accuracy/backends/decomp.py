@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from accuracy.backends.prepared import Skipped
+from accuracy.internals import TorchDispatchMode, decomposition_table
 from accuracy.oracle.recording.isolation import uncompiled
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from accuracy.backends.prepared import Skipped
 from accuracy.backends.snapshot import Snapshot
+from accuracy.internals import tree_leaves, tree_map_only
 
 
 def device_of(tree: Any, fn: Any = None) -> torch.device:
     """Where the work happens: the first device other than the CPU that holds a tensor."""
-    leaves = [*pytree.tree_leaves(tree), *(fn.parameters() if isinstance(fn, nn.Module) else ())]
+    leaves = [*tree_leaves(tree), *(fn.parameters() if isinstance(fn, nn.Module) else ())]
     devices = (leaf.device for leaf in leaves if isinstance(leaf, Tensor))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
@@ -47,7 +47,7 @@ def move_tensors(tree: Any, device: torch.device) -> Any:
         moved.set_(storages[storage.data_ptr()], *place)  # type: ignore[call-overload]
         return moved.requires_grad_(tensor.requires_grad)
 
-    return pytree.tree_map_only(Tensor, move, tree)
+    return tree_map_only(Tensor, move, tree)
 
 
 def move_function(fn: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

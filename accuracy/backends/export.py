@@ -7,25 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import Unsupported, UserError
-from torch._subclasses import fake_tensor
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from accuracy.backends.flat import Tensors, specialize
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.backends.quiet import quiet
 from accuracy.errors import describe
+from accuracy.internals.compiler import CANNOT_CAPTURE
 from accuracy.oracle.recording.isolation import isolated
 
-_CANNOT_CAPTURE = (
-    GuardOnDataDependentSymNode,
-    Unsupported,
-    UserError,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-)
 _REFUSAL = re.compile(
     r"not supported|unsupported|not implemented|cannot access data pointer|no fake impl", re.I
 )
@@ -33,7 +23,7 @@ _REFUSAL = re.compile(
 
 def refuse_if_uncapturable(error: Exception) -> None:
     """Skip if the error says that the program is beyond graph capture, not that capture broke."""
-    if isinstance(error, _CANNOT_CAPTURE) or _REFUSAL.search(describe(error)):
+    if isinstance(error, CANNOT_CAPTURE) or _REFUSAL.search(describe(error)):
         raise Skipped(f"the function cannot be captured as one graph: {describe(error)}") from error
 
 

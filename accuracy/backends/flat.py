@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from accuracy.backends.graph import as_module
 from accuracy.backends.prepared import Failed, Prepared, Skipped
 from accuracy.backends.watching import watch
+from accuracy.internals import tree_flatten, tree_leaves, tree_unflatten
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
@@ -25,12 +25,12 @@ class _Frame:
     """A nested value with its tensors taken out."""
 
     def __init__(self, tree: Any) -> None:
-        leaves, self.spec = pytree.tree_flatten(tree)
+        leaves, self.spec = tree_flatten(tree)
         self.places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
     def take(self, tree: Any) -> Tensors:
-        leaves = pytree.tree_leaves(tree)
+        leaves = tree_leaves(tree)
         return tuple(leaves[place] for place in self.places)
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
@@ -39,7 +39,7 @@ class _Frame:
         leaves = list(self.others)
         for place, tensor in zip(self.places, tensors, strict=True):
             leaves[place] = tensor
-        return pytree.tree_unflatten(leaves, self.spec)
+        return tree_unflatten(leaves, self.spec)
 
 
 class _Flat(nn.Module):
@@ -105,7 +105,7 @@ def specialize(compile_: Compile, fn: Callable[..., Any], inputs: tuple[Any, ...
 
 
 def _signature(inputs: tuple[Any, ...]) -> tuple[object, ...]:
-    leaves, spec = pytree.tree_flatten(inputs)
+    leaves, spec = tree_flatten(inputs)
     kinds = (
         (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else repr(leaf)
         for leaf in leaves

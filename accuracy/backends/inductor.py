@@ -5,15 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import config
-from torch._dynamo.backends.registry import lookup_backend
-from torch._dynamo.exc import BackendCompilerFailed
 
 from accuracy.backends.export import refuse_if_uncapturable
 from accuracy.backends.flat import specialize
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.backends.watching import watch
 from accuracy.errors import describe
+from accuracy.internals.compiler import BackendCompilerFailed, dynamo_config, lookup_backend
 
 _WANTED = {
     "capture_dynamic_output_shape_ops": True,
@@ -26,7 +24,7 @@ _WANTED = {
 
 
 def _compile(fn: Callable[..., Any]) -> Callable[..., Any]:
-    settings = {name: value for name, value in _WANTED.items() if hasattr(config, name)}
+    settings = {name: value for name, value in _WANTED.items() if hasattr(dynamo_config, name)}
     graph_runs = 0
 
     def counting_inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
@@ -50,7 +48,7 @@ def _compile(fn: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         before = graph_runs
         try:
-            with config.patch(settings):
+            with dynamo_config.patch(settings):
                 output = compiled(*inputs)
         except BackendCompilerFailed as error:
             cause = error.inner_exception

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims.context import TorchRefsMode
 from torch.overrides import TorchFunctionMode
 
 from accuracy.backends.prepared import Skipped
+from accuracy.internals import TorchRefsMode, references
 from accuracy.oracle.recording.isolation import uncompiled
 from accuracy.oracle.room import NoRoom, require_room
 
@@ -55,7 +55,7 @@ def _other_references() -> dict[Any, Callable[..., Any]]:
         for owner, suffix in itertools.product((torch, Tensor), ("", "_")):
             with suppress(AttributeError):  # it is no method, or has no in-place form
                 function = attrgetter(name + suffix)(owner)
-                found[function] = attrgetter(reference + suffix)(torch._refs)
+                found[function] = attrgetter(reference + suffix)(references)
     return found
 
 

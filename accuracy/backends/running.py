@@ -13,7 +13,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from accuracy import internals
 from accuracy.backends import devices, dumps
@@ -105,7 +104,7 @@ class Backend:
                 output = _as_tensors(inner(*positional))
             keywords = dict(zip(names, positional[len(inputs) :], strict=True))
             output = with_writes(output, positional[: len(inputs)], keywords, written)
-            return pytree.tree_map_only(Tensor, lambda t: t.to(home), output) if away else output
+            return internals.tree_map_only(Tensor, lambda t: t.to(home), output) if away else output
 
         examples = arguments(inputs, kwargs)
         with self._surroundings(away):
@@ -294,7 +293,7 @@ def _untouched(backend: Backend, fn: Any, program: Recording | None, inputs: Any
 def _map_once(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """A tensor that is both returned and written stays one tensor."""
     changed = {key: change(x) for key, x in {id(x): x for x in tensors_of(tree)}.items()}
-    return pytree.tree_map_only(Tensor, lambda x: changed[id(x)], tree)
+    return internals.tree_map_only(Tensor, lambda x: changed[id(x)], tree)
 
 
 def _kept(tensor: Tensor) -> Tensor:
@@ -319,4 +318,4 @@ def _excuse(error: BaseException) -> Run:
 def _as_tensors(output: Any) -> Any:
     if any(tensor.is_meta for tensor in tensors_of(output)):
         raise Failed("it returned a meta tensor, which has no values")
-    return with_values(pytree.tree_map_only((np.ndarray, np.generic), as_tensor, output))
+    return with_values(internals.tree_map_only((np.ndarray, np.generic), as_tensor, output))

@@ -24,6 +24,7 @@ import torch
 
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats import dtype_name, parse_dtype
+from accuracy.internals import opinfo_tables
 
 # What PyTorch seeds its samples with outside a test.
 DEFAULT_SEED = 1234
@@ -42,29 +43,21 @@ class Sample:
 
 @functools.cache
 def _tables() -> tuple[dict[str, Any], dict[str, Any]]:
-    # The import freezes the flags of torch.backends, patches how TorchScript is called, and loads
-    # a profile of its own into Hypothesis.
+    # The import loads a profile of its own into Hypothesis.
     settings = getattr(sys.modules.get("hypothesis"), "settings", None)
     profile = settings and settings.default
-    flags = torch.backends.flags_frozen.__globals__  # torch.backends is a proxy of that module
-    switch = "__allow_nonbracketed_mutation_flag"
-    mutable = flags.get(switch, True)
-    calls = {cls: vars(cls)["__call__"] for cls in (torch._C.ScriptFunction, torch._C.ScriptMethod)}
     try:
         with warnings.catch_warnings(action="ignore"), seeded(DEFAULT_SEED):
-            from torch.testing._internal.common_methods_invocations import op_db, python_ref_db
+            op_db, python_ref_db = opinfo_tables()
     except ImportError as error:
         raise AccuracyError(
             f"PyTorch's OpInfo samples cannot be imported ({describe(error)}); "
             "install what is missing"
         ) from error
     finally:
-        flags[switch] = mutable
         if settings and settings.default is not profile:
             settings.register_profile("before OpInfo", profile)
             settings.load_profile("before OpInfo")
-        for cls, call in calls.items():
-            cls.__call__ = call  # type: ignore[method-assign]
     return {info.full_name: info for info in op_db}, {i.full_name: i for i in python_ref_db}
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from accuracy.internals import TorchDispatchMode, schema, tree_leaves
 
 _BLOCK_SIZE = 256
 _H100_THREADS = 132 * 2048
@@ -148,7 +148,7 @@ class _Draws(TorchDispatchMode):
             return func(*args, **kwargs)
         with torch.random.fork_rng(devices=[]):
             result = func(*args, **kwargs)
-        names = (argument.name for argument in func._schema.arguments)
+        names = (argument.name for argument in schema(func).arguments)
         options = dict(zip(names, args, strict=False)) | kwargs
         name = func.overloadpacket.__name__.removesuffix("_like")
         if not isinstance(result, torch.Tensor) or not self._fill(result, name, options):

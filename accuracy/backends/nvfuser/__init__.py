@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from accuracy.backends.devices import device_of, move_tensors
 from accuracy.backends.flat import Tensors, specialize
 from accuracy.backends.nvfuser.lowering import Fusion, Value, lower
 from accuracy.backends.prepared import Prepared, require
 from accuracy.backends.worker import Remote
+from accuracy.internals import tree_map
 from accuracy.oracle.recording.recorder import record
 
 _CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def _define(fusion: Fusion, tensors: Sequence[Tensor]) -> Any:
         values = [definition.from_pytorch(tensor) for tensor in tensors]
         for call in fusion.calls:
             owner = definition if call.name == "define_scalar" else definition.ops
-            args, kwargs = pytree.tree_map(translate, (call.args, call.kwargs))
+            args, kwargs = tree_map(translate, (call.args, call.kwargs))
             values.append(getattr(owner, call.name)(*args, **kwargs))
         for output in fusion.outputs:
             definition.add_output(translate(output))

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from accuracy.backends.prepared import Skipped
 from accuracy.floats.dtypes import is_narrow
+from accuracy.internals import decomposition_table
 from accuracy.oracle.program import Program
 
 

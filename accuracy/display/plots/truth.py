@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
-from torch.utils._pytree import tree_leaves
 
 from accuracy.display.plots.canvas import Canvas
 from accuracy.display.plots.elements import as_array
 from accuracy.display.plots.palette import BLUE, FAINT, RED
 from accuracy.display.plots.scales import InputScale, LogScale
+from accuracy.internals import tree_leaves
 
 _COLUMNS = 600
 

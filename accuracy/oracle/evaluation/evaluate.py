@@ -156,7 +156,7 @@ def run_step(math: Math, step: Step, args: tuple[Any, ...], kwargs: dict[str, An
             Definition,
             lambda x: run_definition(math, x.function, x.args, x.kwargs, trusted=True),
         )
-    elif definition := internals.decomposition(step.op):
+    elif definition := internals.decomposition_table.get(step.op):
         results = run_definition(math, definition, args, kwargs)
     else:
         raise NoValue(f"no rule gives the meaning of {step.name}; see accuracy.register_rule")

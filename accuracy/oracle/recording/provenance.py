@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 import torch
 
 from accuracy import internals
+from accuracy.internals import is_module_call
 
 _PACKAGE = os.path.dirname(internals.__file__)
 _LIBRARIES = (
@@ -54,7 +55,7 @@ class Provenance:
         source = next(
             (f"{_readable(x.f_code.co_filename)}:{x.f_lineno}" for x in (*own, *built_in)), ""
         )
-        calls = [frame for frame in built_in if frame.f_code.co_name == "_call_impl"]
+        calls = [frame for frame in built_in if is_module_call(frame)]
         if not calls:
             return source, ""
         root, inner = calls[-1].f_locals["self"], calls[0].f_locals["self"]

@@ -217,7 +217,11 @@ class _Operators(Operators):
         script = self.script
         for storage in collect(args, torch.UntypedStorage):
             script.loaded(storage)
-        if op.namespace in ("aten", "prims") or find_rule(op) or internals.decomposition(op):
+        if (
+            op.namespace in ("aten", "prims")
+            or find_rule(op)
+            or op in internals.decomposition_table
+        ):
             return super()._record(op, args, kwargs)
         sources = tuple(map(script.read, collect((args, kwargs), Tensor)))
         result = op(*args, **kwargs)

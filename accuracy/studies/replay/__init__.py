@@ -6,13 +6,12 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
 from accuracy.analysis.compare import compare
 from accuracy.backends.choosing import resolve
 from accuracy.backends.registry import Defaults
 from accuracy.errors import AccuracyError, describe
 from accuracy.inputs.opinfo import describe_call
+from accuracy.internals import tree_leaves
 from accuracy.logs import Failure
 from accuracy.oracle.truth.api import check_options
 from accuracy.progress import progress

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from accuracy.errors import AccuracyError
 from accuracy.inputs import opinfo
 from accuracy.inputs.philox import CudaGenerator, emulated_cuda
+from accuracy.internals import tree_leaves, tree_map
 from accuracy.logs import Failure
 from accuracy.logs.names import split_test
 from accuracy.logs.samples import Call, Name, TensorSpec, parse_sample

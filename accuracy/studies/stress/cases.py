@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from accuracy.inputs import layouts
 from accuracy.inputs.values import POISONS, VALUES, Variant
+from accuracy.internals import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
 
 GROUPS = ("given", "values", "layouts", "state")
 
@@ -34,7 +34,7 @@ class Case:
 
 def replace_tensors(arguments: Arguments, change: Variant) -> Arguments | None:
     """The arguments with each tensor changed, or None if no tensor has such a variant."""
-    changed = {id(t): change(t) for t in pytree.tree_leaves(arguments) if isinstance(t, Tensor)}
+    changed = {id(t): change(t) for t in tree_leaves(arguments) if isinstance(t, Tensor)}
     if all(new is None for new in changed.values()):
         return None
 
@@ -42,15 +42,15 @@ def replace_tensors(arguments: Arguments, change: Variant) -> Arguments | None:
         new = changed[id(tensor)]
         return tensor if new is None else new.detach().requires_grad_(tensor.requires_grad)
 
-    return pytree.tree_map_only(Tensor, pick, arguments)
+    return tree_map_only(Tensor, pick, arguments)
 
 
 def _named_tensors(arguments: Arguments) -> dict[str, Tensor]:
     found: dict[int, tuple[str, Tensor]] = {}
-    for (side, top, *rest), leaf in pytree.tree_leaves_with_path(arguments):
+    for (side, top, *rest), leaf in tree_leaves_with_path(arguments):
         if isinstance(leaf, Tensor):
             name = top.key if side.idx else f"input {top.idx}"  # type: ignore[attr-defined]
-            found.setdefault(id(leaf), (name + pytree.keystr(tuple(rest)), leaf))
+            found.setdefault(id(leaf), (name + keystr(tuple(rest)), leaf))
     return dict(found.values())
 
 

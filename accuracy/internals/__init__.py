@@ -1,20 +1,24 @@
-"""The private torch APIs that recording needs, in one place."""
+"""All of torch's private APIs that the package uses. ruff refuses them anywhere else.
+
+What is slow to import stands in `compiler`.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch import _refs as references
+from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims.context import TorchRefsMode
 from torch.autograd.function import _SingleLevelFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
@@ -24,8 +28,9 @@ from torch.utils._pytree import (
     keystr,
     register_pytree_node,
     tree_flatten,
-    tree_flatten_with_path,
     tree_leaves,
+    tree_leaves_with_path,
+    tree_map,
     tree_map_only,
     tree_unflatten,
 )
@@ -36,9 +41,15 @@ __all__ = [
     "OpOverloadPacket",
     "StorageWeakRef",
     "TorchDispatchMode",
+    "TorchRefsMode",
     "TreeSpec",
+    "decomposition_table",
+    "keystr",
+    "references",
     "tree_flatten",
     "tree_leaves",
+    "tree_leaves_with_path",
+    "tree_map",
     "tree_map_only",
     "tree_unflatten",
 ]
@@ -84,27 +95,6 @@ def compiler_off_if(condition: Callable[[], bool]) -> Iterator[None]:
     finally:
         if eval_frame._stance is stance:
             eval_frame._stance = usual
-
-
-_BODY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_PROCESS = os.getpid()  # OpenMP's threads do not survive a fork
-
-
-@functools.cache
-def _openmp() -> Any:
-    """libgomp's entry point, which LLVM's and Intel's runtimes share, if torch is linked to one."""
-    with suppress(OSError, AttributeError):
-        signature = ctypes.CFUNCTYPE(None, _BODY, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-        return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
-    return None
-
-
-def on_torch_threads(work: Callable[[], object], count: int) -> bool:
-    """Run `work`, which must not raise, on each of `count` threads, if those can be reached."""
-    parallel = _openmp() if count > 1 and os.getpid() == _PROCESS else None
-    if parallel:
-        parallel(_BODY(lambda _: work()), None, count, 0)
-    return bool(parallel)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -156,7 +146,7 @@ def register_record(kind: type, constants: list[str]) -> None:
 def tensors_by_path(tree: Any) -> list[tuple[str, Tensor]]:
     """Each tensor of a nested structure after its path, such as "['loss']" or "[1].values"."""
     try:
-        leaves = tree_flatten_with_path(tree)[0]
+        leaves = tree_leaves_with_path(tree)
     except ValueError:  # a container registered without names for its children
         tensors = (x for x in tree_leaves(tree) if isinstance(x, Tensor))
         return [(f"[{place}]", x) for place, x in enumerate(tensors)]
@@ -167,12 +157,6 @@ def is_composite(op: OpOverload) -> bool:
     """Whether ATen defines it by other operators; dispatch modes see those in inference mode."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
-
-
-def decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(op)
 
 
 def unfused_flex_attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -236,6 +220,22 @@ def around_comparisons(note: Callable[[Any, Callable[[], None]], None]) -> None:
         setattr(kind, name, noted(getattr(kind, name)))
 
 
+def opinfo_tables() -> tuple[list[Any], list[Any]]:
+    """`op_db` and `python_ref_db`. Their import freezes the flags of `torch.backends` and patches
+    how TorchScript is called, which is undone."""
+    flags = torch.backends.flags_frozen.__globals__  # torch.backends is a proxy of that module
+    switch = "__allow_nonbracketed_mutation_flag"
+    mutable = flags.get(switch, True)
+    calls = {cls: vars(cls)["__call__"] for cls in (torch._C.ScriptFunction, torch._C.ScriptMethod)}
+    try:
+        from torch.testing._internal.common_methods_invocations import op_db, python_ref_db
+    finally:
+        flags[switch] = mutable
+        for cls, call in calls.items():
+            cls.__call__ = call  # type: ignore[method-assign]
+    return op_db, python_ref_db
+
+
 def version(tensor: Tensor) -> int:
     """A count of the writes to a tensor, where torch keeps one."""
     return 0 if tensor.is_inference() else tensor._version
@@ -258,6 +258,11 @@ def keywords_of_hooked_call() -> dict[str, Any]:
     while frame and frame.f_globals is not vars(torch.nn.modules.module):
         frame = frame.f_back
     return frame.f_locals.get("kwargs", {}) if frame else {}
+
+
+def is_module_call(frame: FrameType) -> bool:
+    """Whether a frame of `torch.nn` is the one in which a module, its `self`, is called."""
+    return frame.f_code.co_name == "_call_impl"
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
