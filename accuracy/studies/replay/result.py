@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
-from accuracy.internals import tree_leaves
+from torch.utils._pytree import tree_leaves
+
 from accuracy.logs import Failure
 from accuracy.logs.results import inert, plural
 from accuracy.tables import Shown, Table
