@@ -21,9 +21,7 @@ from accuracy.oracle.program import Ref, Step, tensors_of
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.recording.result import Recording, Written
-from accuracy.oracle.rules import is_decision
-
-_FLAT = ("aten.sign", "aten.sgn", "aten.heaviside")
+from accuracy.oracle.rules import Trait, has_trait, is_decision
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ def _recorded(kind: type[Function], args: Any, kwargs: Any, casts: str) -> Forwa
 
 def _is_identity(program: Recording) -> bool:
     shapes = {ref.shape for ref in program.inputs}
-    keeps_order = all(x.moves and (x.pointwise or x.name == "aten.reshape") for x in program.steps)
+    keeps_order = all(has_trait(x, Trait.RESHAPES) for x in program.steps)
     return keeps_order and all(ref.shape in shapes for ref in program.outputs)
 
 
@@ -119,6 +117,7 @@ def _is_cut(program: Recording, source: Ref) -> bool:
     for step in program.steps:
         if not reached.isdisjoint(step.operands):
             reached.update(step.outputs)
-        if not (smoothly.isdisjoint(step.operands) or is_decision(step) or step.name in _FLAT):
+        is_flat = is_decision(step) or has_trait(step, Trait.STEPPED)
+        if not (is_flat or smoothly.isdisjoint(step.operands)):
             smoothly.update(ref for ref in step.outputs if not ref.is_discrete)
     return smoothly.isdisjoint(program.outputs) and not reached.isdisjoint(program.outputs)

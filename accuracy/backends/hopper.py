@@ -18,9 +18,13 @@ from accuracy.oracle.recording.isolation import uncompiled
 from accuracy.oracle.rules.scalings import scalings
 from accuracy.oracle.rules.table import aten, existing
 
-_UPDATES = {aten.addmm, aten.baddbmm, aten.addmm_, aten.baddbmm_}
 _SCALED = set(existing(aten, "_scaled_mm", "_scaled_mm_v2"))
-_PRODUCTS = {aten.mm, aten.bmm, *_UPDATES, *_SCALED}
+#: The operators that it emulates, with the names of their factors.
+_FACTORS = {
+    **dict.fromkeys((aten.mm, aten.bmm, *_SCALED), ("self", "mat2")),
+    **dict.fromkeys((aten.addmm, aten.addmm_), ("mat1", "mat2")),
+    **dict.fromkeys((aten.baddbmm, aten.baddbmm_), ("batch1", "batch2")),
+}
 _UNUSED = (
     "fn has no matrix product in bfloat16, float16 or float8; float32 uses tensor cores only with "
     'numerics="tf32" or torch.backends.cuda.matmul.allow_tf32 = True'
@@ -37,10 +41,10 @@ class _OnTensorCores(internals.TorchDispatchMode):
         if any(map(internals.is_wrapper, tensors)):
             return NotImplemented  # so that the products inside it come here
         packet = op.overloadpacket
-        if packet not in _PRODUCTS or not all(map(internals.has_plain_memory, tensors)):
+        if packet not in _FACTORS or not all(map(internals.has_plain_memory, tensors)):
             return op(*args, **kwargs)
         named = named_arguments(op, args, kwargs)
-        a, b = args[1:3] if packet in _UPDATES else args[:2]
+        a, b = (named[name] for name in _FACTORS[packet])
         core = hopper_core(
             a.dtype,
             tf32=self.numerics.operands == "tf32"
@@ -57,7 +61,7 @@ class _OnTensorCores(internals.TorchDispatchMode):
             total = total.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
         result = total.to(a.device, dtype)
         if internals.schema(op).is_mutable:
-            return named.get("out", args[0]).resize_(result.shape).copy_(result)
+            return named.get("out", named["self"]).resize_(result.shape).copy_(result)
         return result
 
 

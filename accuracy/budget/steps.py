@@ -166,7 +166,7 @@ class Steps:
             x = self._each_part(x, lambda part: self._as_declared(part, ref))
         result, is_product = step.outputs[0], has_trait(step, Trait.PRODUCT)
         narrower = is_product and self.widths.half(ref)
-        if not result.is_discrete and self.widths.of(ref).bits > self.widths.of(result).bits:
+        if not result.is_discrete and not self.widths.of(result).holds(self.widths.of(ref)):
             own = self.widths.of(result)  # but a product's scales are kept in float32
             narrower = own if own.bits >= (32 if is_product else 16) else narrower
             if is_decision(step):  # nothing comes before it but the working precision

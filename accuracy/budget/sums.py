@@ -104,7 +104,7 @@ def summed(x: Noisy, setting: Setting, *, running: bool = False) -> Noisy:
     # Sums of products within one operator may be one long sum.
     growth = math.sqrt(max(x.terms, 1)) if setting.multiplied else 1.0
     deviation = torch.hypot(shuffled.maximum(in_order) * growth, size) * (fmt.epsilon * UNIFORM)
-    if setting.stores_totals and setting.storage.bits < fmt.bits:
+    if setting.stores_totals and not setting.storage.holds(fmt):
         deviation = deviation.hypot(shuffled * (setting.storage.epsilon * UNIFORM))
     peak = _scale(partial, -1)
     lost = drift.of_terms(terms, ulp(peak if running else peak.maximum(size), fmt), add, count)

@@ -57,7 +57,7 @@ class ModuleCall:
     @property
     def cause(self) -> str | None:
         """The name of the first cause."""
-        return self.causes[0].name if self.causes else None
+        return str(self.causes[0].name) if self.causes else None
 
     @property
     def depth(self) -> int:

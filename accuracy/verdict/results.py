@@ -47,6 +47,7 @@ class NoSuchBackend(AccuracyError, KeyError):
 class Cause:
     """A named reason for an error, and the evidence for it in a sentence."""
 
+    #: A member of `accuracy.CauseName`.
     name: str
     evidence: str
 
@@ -127,7 +128,7 @@ class Measurement(Shown):
             "backend": self.backend,
             "verdict": str(self.verdict),
             "ok": self.ok,
-            "cause": first.name if first else None,
+            "cause": str(first.name) if first else None,
             **{name: getattr(self, name) for name in _FIGURES},
             "unconstrained": self.unconstrained,
             "versus_eager": self.versus_eager,

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from accuracy import compare, diagnose
-from accuracy.causes import CauseName
+import accuracy
+from accuracy import CauseName, compare, diagnose
 from benchmarks.specimens import by_cause
 from benchmarks.specimens.parts import opaque
 
@@ -97,6 +97,7 @@ def test_a_cache_that_lags_one_call_behind_is_a_stale_guard():
 
     it = measured(torch.mm, normal(4, 8), normal(8, 8, seed=1), backend=kernel)
     assert it.causes[0].name == "stale_guard"
+    assert "right when the call is repeated" in it.causes[0].evidence
 
 
 def test_an_old_copy_of_a_parameter_is_a_stale_guard():
@@ -374,3 +375,57 @@ def test_one_wrong_element_in_the_middle_is_no_tail():
     expected = torch.linspace(1, 2, 6)
     found = diagnose(expected.index_fill(0, torch.tensor(3), 0), expected)
     assert "tail" not in [cause.name for cause in found]
+
+
+def with_a_nan(y):
+    return y.put(torch.tensor(70), torch.tensor(math.nan))
+
+
+@pytest.mark.parametrize("wrap", [opaque, lambda kernel: kernel], ids=["hidden", "in view"])
+def test_small_errors_beside_a_nan_have_their_own_cause(wrap):
+    kernel = wrap(lambda x: with_a_nan(x.half().float().exp()))
+    cause = measured(torch.exp, normal(1024), backend=kernel).causes[-1]
+    assert cause.name == "precision_leak"
+    assert cause.evidence.startswith("apart from its NaNs and infinities, ")
+
+
+def test_a_nan_is_not_given_the_size_of_other_errors():
+    x = normal(1024)
+    (alone,) = measured(torch.exp, x, backend=lambda x: with_a_nan(x.exp())).causes
+    assert "NaN or infinity in 1 of 1,024 outputs, and stays" in alone.evidence
+    (both,) = measured(torch.exp, x, backend=lambda x: with_a_nan(x.exp() * 1.0001)).causes
+    assert "in 1 of 1,024 outputs and is off in 1,023 of 1,024 outputs" in both.evidence
+
+
+def test_a_lost_nan_is_not_called_the_only_error_beside_a_leak():
+    def kernel(x):
+        return x.nan_to_num().half().float().exp()
+
+    lost, leak = measured(torch.exp, with_a_nan(normal(1024)), backend=kernel).causes
+    assert (lost.name, leak.name) == ("special_values", "precision_leak")
+    assert "only" not in lost.evidence
+
+
+@pytest.mark.parametrize(
+    ("name", "evidence"),
+    [
+        ("chopped attention", "at both ends of a binade alike"),
+        ("last vector counted twice", "right when the inputs are cut from 200 positions to 192"),
+        ("weights packed before an update", "the kernel's own, different copy"),
+    ],
+)
+def test_a_fault_that_one_detector_alone_sees_has_its_evidence(name, evidence):
+    (kernel,) = (k for k in FAULTS if k.name.startswith(name))
+    it = measured(kernel.fn, *kernel.inputs(0), backend=kernel.kernel)
+    assert evidence in it.causes[0].evidence
+
+
+def test_a_name_is_an_enum_that_is_stored_and_tabulated_as_text(tmp_path):
+    result = compare(torch.exp, normal(64), backends={"it": lambda x: x.half().float().exp()})
+    accuracy.save(result, tmp_path / "result.parquet")
+    for each in (result, accuracy.load(tmp_path / "result.parquet")):
+        name = each["it"].causes[0].name
+        assert name is accuracy.CauseName.PRECISION_LEAK
+        assert (f"{name}", repr(name)) == ("precision_leak", "'precision_leak'")
+        assert type(each["it"].to_dict()["cause"]) is str
+        assert type(each.to_frame()["cause"].iloc[-1]) is str

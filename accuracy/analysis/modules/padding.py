@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from accuracy.oracle.program import Program, Step, flatten_results
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.rules.axes import arguments_of
 from accuracy.oracle.truth.rerun import run_wide
 
@@ -32,18 +32,17 @@ def undefined_elements(program: Program) -> Tensor | None:
 
 
 def _normalises(step: Step) -> bool:
-    rule = find_rule(step.op)
-    return step.name in ("aten._softmax", "aten._safe_softmax") or bool(rule and rule.streams)
+    return has_trait(step, Trait.SOFTMAX | Trait.ATTENTION)
 
 
 def _with_nans(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     results = run_wide(step, args, kwargs)
     if not _normalises(step):
         return results
-    if "softmax" in step.name:
-        scores, dim = args[:2]
+    named = dict(zip(arguments_of(step), args, strict=False)) | kwargs
+    if has_trait(step, Trait.SOFTMAX):
+        scores, dim = named["self"], named["dim"]
     else:
-        named = dict(zip(arguments_of(step), args, strict=False)) | kwargs
         scores, dim = named.get("attn_mask", named.get("attn_bias")), -1
     if scores is None:
         return results

@@ -5,15 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from accuracy.oracle.program import Look, Ref, Step
-
-#: On exact operands of one dtype, these round nothing.
-_EXACT = {
-    f"aten.{name}"
-    for name in """
-    eq ne lt le gt ge isnan isinf isposinf isneginf signbit any all nonzero count_nonzero neg abs
-    max min amax amin aminmax argmax argmin maximum minimum sort topk
-    """.split()
-}
+from accuracy.oracle.rules import Trait, has_trait
 
 
 def doubtful(
@@ -35,4 +27,4 @@ def _is_exact(step: Step) -> bool:
     if step.moves:  # padding brings a number of its own, which is rounded
         return not any(isinstance(x, float) and x for x in step.args)
     dtypes = {ref.dtype for ref in step.operands}
-    return step.name in _EXACT and len(dtypes) == 1 and not dtypes.pop().is_complex
+    return has_trait(step, Trait.EXACT) and len(dtypes) == 1 and not dtypes.pop().is_complex

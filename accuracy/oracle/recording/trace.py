@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from accuracy.oracle.recording.memory import Memory, storage_key
 from accuracy.oracle.recording.provenance import Provenance
 from accuracy.oracle.recording.strangers import Strangers
 from accuracy.oracle.recording.switches import declarations
-from accuracy.oracle.rules import Trait, find_rule
+from accuracy.oracle.rules import Trait, find_rule, has_trait
 
 RANDOM = "is random"
 ADVICE = "state the mathematics in fn and pass the kernel as a backend"
@@ -115,26 +116,26 @@ class Trace:
     ) -> None:
         found = find_rule(op)
         tagged = torch.Tag.pointwise in getattr(op, "tags", ())
-        pointwise, traits = (found.pointwise, found.traits) if found else (tagged, Trait.NONE)
         source, module = self.provenance.locate()
-        family = (found and found.switched_by) or ("matmul" if Trait.PRODUCT in traits else "")
-        declared = declarations(family, outputs[0].dtype, op, args, kwargs) if family else ()
-        self.steps.append(
-            Step(
-                op,
-                tuple(args),
-                kwargs,
-                outputs,
-                slots,
-                source,
-                module,
-                pointwise,
-                Trait.MOVES in traits,
-                self.calling or "",
-                torch.is_grad_enabled(),
-                declarations=declared,
-            )
+        step = Step(
+            op,
+            tuple(args),
+            kwargs,
+            outputs,
+            slots,
+            source,
+            module,
+            found.pointwise if found else tagged,
+            found is not None and Trait.MOVES in found.traits,
+            self.calling or "",
+            torch.is_grad_enabled(),
         )
+        if found and (found.switched_by or has_trait(step, Trait.PRODUCT)):
+            family = found.switched_by or "matmul"
+            step = replace(
+                step, declarations=declarations(family, outputs[0].dtype, op, args, kwargs)
+            )
+        self.steps.append(step)
 
     def read(self, tensor: Tensor) -> Ref:
         if internals.is_symbolic_zero(tensor):

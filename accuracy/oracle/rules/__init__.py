@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from accuracy.floats import format_of
 from accuracy.internals import OpOverload
 from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.table import RULES, Rule
@@ -35,7 +36,9 @@ def find_rule(op: Any) -> Rule | None:
 def has_trait(step: Step, traits: Trait) -> bool:
     """Whether its operator has any of these."""
     found = find_rule(step.op)
-    return found is not None and bool(found.traits & traits)
+    if found is None:
+        return False
+    return bool((found.inherits(step) if found.inherits else found.traits) & traits)
 
 
 def depths(steps: Iterable[Step], traits: Trait = Trait.PRODUCT) -> dict[Ref, int]:
@@ -50,8 +53,9 @@ def depths(steps: Iterable[Step], traits: Trait = Trait.PRODUCT) -> dict[Ref, in
 def is_decision(step: Step) -> bool:
     """Whether it rounds floats to integers or to a format, as a part of the mathematics."""
     if has_trait(step, Trait.CAST) and not step.operands[0].is_discrete:
-        result = step.outputs[0]
-        narrows = step.casts == "keep" and result.dtype.itemsize <= step.operands[0].dtype.itemsize
-        return result.dtype != torch.bool and (result.is_discrete or narrows)
+        source, result = step.operands[0], step.outputs[0]
+        if result.is_discrete:
+            return result.dtype != torch.bool
+        return step.casts == "keep" and not format_of(result.dtype).holds(format_of(source.dtype))
     is_coded = step.casts == "keep" and step.dtype.itemsize == 1
     return has_trait(step, Trait.DECIDES) or (is_coded and has_trait(step, Trait.PRODUCT))

@@ -30,13 +30,10 @@ def by_parts(function: Callable[[Value], Value], x: Value) -> Value:
 
 formulas(
     {
-        aten.abs: lambda math, x: abs(x),
         aten.sqrt: Math.sqrt,
         aten.hypot: Math.hypot,
         aten.frac: lambda math, x: x - math.trunc(x),
         aten.copysign: Math.copysign,
-        aten.maximum: Math.maximum,
-        aten.minimum: Math.minimum,
         aten.fmax: lambda math, a, b: _skipping_nan(math, math.maximum, a, b),
         aten.fmin: lambda math, a, b: _skipping_nan(math, math.minimum, a, b),
         aten.complex: lambda math, x, y: Complex(x, y),
@@ -47,7 +44,9 @@ formulas(
 )
 formulas({aten.floor: Math.floor, aten.ceil: Math.ceil, aten.trunc: Math.trunc}, Trait.DECIDES)
 formulas({aten.mul: lambda math, a, b: a * b}, Trait.MULTIPLIES | Trait.NEVER_CANCELS)
-formulas(dict.fromkeys((aten.neg, aten._neg_view), lambda math, x: -x), Trait.NEGATES)
+formulas(dict.fromkeys((aten.neg, aten._neg_view), lambda math, x: -x), Trait.NEGATES | Trait.EXACT)
+formulas({aten.abs: lambda math, x: abs(x)}, Trait.EXACT)
+formulas({aten.maximum: Math.maximum, aten.minimum: Math.minimum}, Trait.EXACT)
 formulas(
     {aten.reciprocal: lambda math, x: 1 / x, aten.rsqrt: lambda math, x: 1 / math.sqrt(x)},
     Trait.POLE,

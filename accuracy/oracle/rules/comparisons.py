@@ -40,7 +40,7 @@ def _side(math: Math, x: Operand, other: Operand) -> Value:
 
 
 def _comparison(op: object, relation: Callable[[Value, Value], Discrete]) -> None:
-    @pointwise(op, traits=Trait.CONTRASTS)
+    @pointwise(op, traits=Trait.CONTRASTS | Trait.EXACT)
     def compare(math: Math, a: Operand, b: Operand) -> Discrete:
         return relation(_side(math, a, b), _side(math, b, a))
 
@@ -59,7 +59,7 @@ formulas(
         aten.isposinf: lambda math, x: math.equal(x, inf),
         aten.isneginf: lambda math, x: math.equal(x, -inf),
     },
-    Trait.TESTS_RANGE,
+    Trait.TESTS_RANGE | Trait.EXACT,
 )
 formulas(
     {
@@ -68,5 +68,6 @@ formulas(
         aten.logical_and: lambda math, a, b: ~(math.equal(a, 0) | math.equal(b, 0)),
         aten.logical_or: lambda math, a, b: ~(math.equal(a, 0) & math.equal(b, 0)),
         aten.logical_xor: lambda math, a, b: math.equal(a, 0) ^ math.equal(b, 0),
-    }
+    },
+    Trait.EXACT,
 )

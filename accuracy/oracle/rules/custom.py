@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from accuracy import internals
 from accuracy.errors import AccuracyError
 from accuracy.internals import OpOverload, OpOverloadPacket, overload_of
-from accuracy.oracle.rules import all_rules
+from accuracy.oracle.program import Ref, Step, substitute
+from accuracy.oracle.rules import Trait, all_rules, find_rule
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.table import Definition, F, Rule
 
@@ -41,8 +46,37 @@ def register_rule(op: Any, definition: Callable[..., Any]) -> None:
     def meaning(math: Math, *args: Any, **kwargs: Any) -> Any:
         return Definition(definition, args, kwargs)
 
-    all_rules()[key] = Rule(meaning, verbatim=True)
+    inherits = functools.lru_cache(1024)(functools.partial(_inherited, definition))
+    all_rules()[key] = Rule(meaning, verbatim=True, inherits=inherits)
     _DEFINITIONS[key] = definition
+
+
+class _OnShapes(internals.TorchDispatchMode):
+    """Runs a definition without values, and notes the traits of its operators."""
+
+    traits = Trait.NONE
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = substitute((args, kwargs or {}), Tensor, lambda x: x.to("meta"))
+        if found := find_rule(op):
+            self.traits |= found.traits
+        return op(*args, **kwargs)
+
+
+def _inherited(definition: Callable[..., Any], step: Step) -> Trait:
+    """It is a product if its definition has one. Other traits hold only of an operator alone."""
+    if step.dtype.itemsize == 1:  # its definition's own casts say how it rounds to float8
+        return Trait.NONE
+    with internals.no_torch_function(), internals.no_dispatch_modes(), torch.inference_mode(False):
+        args, kwargs = substitute(
+            (step.args, step.kwargs),
+            Ref,
+            lambda ref: torch.empty(ref.shape, dtype=ref.dtype, device="meta"),
+        )
+        # One that looks at a value stops there. A mistake in it is reported when it is evaluated.
+        with (mode := _OnShapes()), contextlib.suppress(Exception):
+            definition(*args, **kwargs)
+    return mode.traits & Trait.PRODUCT
 
 
 def registered_rules() -> dict[Any, Callable[..., Any]]:

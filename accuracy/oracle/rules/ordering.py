@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from math import nan
 from typing import Any, TypeGuard
@@ -16,10 +17,13 @@ from accuracy.oracle.rules.axes import along
 from accuracy.oracle.rules.ranking import Ranking, Sortable, rank
 from accuracy.oracle.rules.stages import in_stages
 from accuracy.oracle.rules.table import aten, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Choice, Discrete, Value
 
 #: Values and their indices, or 0 for indices that nothing reads.
 Selection = tuple[Sortable, Any]
+
+_by_rank = functools.partial(rule, traits=Trait.EXACT, integers=True, axes=along)
 
 
 def _rows(x: Sortable, dim: int | None) -> Sortable:
@@ -75,7 +79,7 @@ def _select(
     return ranking.values.move(lambda t: restore(t.gather(-1, index))), indices
 
 
-@rule(aten.max.dim, integers=True, axes=along)
+@_by_rank(aten.max.dim)
 def max_(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Selection:
     if _only_values(x):
         return math.amax(x, dim, keepdim), 0
@@ -83,33 +87,33 @@ def max_(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Selection:
     return _select(math, x, dim, ranking, ranking.keys.argmax(-1, keepdim=True))
 
 
-@rule(aten.min.dim, integers=True, axes=along)
+@_by_rank(aten.min.dim)
 def min_(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Selection:
     values, indices = max_(math, _negated(x), dim, keepdim)
     return _negated(values), indices
 
 
-@rule(aten.argmax, integers=True, axes=along)
+@_by_rank(aten.argmax)
 def argmax(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Discrete:
     return max_(math, x, dim, keepdim)[1]
 
 
-@rule(aten.argmin, integers=True, axes=along)
+@_by_rank(aten.argmin)
 def argmin(math: Math, x: Sortable, dim: int | None, keepdim: bool) -> Discrete:
     return min_(math, x, dim, keepdim)[1]
 
 
-@rule(aten.max.default, split=in_stages(aten.amax.default))
+@rule(aten.max.default, traits=Trait.EXACT, split=in_stages(aten.amax.default))
 def largest(math: Math, x: Value) -> Value:
     return math.amax(x)
 
 
-@rule(aten.min.default, split=in_stages(aten.amin.default))
+@rule(aten.min.default, traits=Trait.EXACT, split=in_stages(aten.amin.default))
 def smallest(math: Math, x: Value) -> Value:
     return math.amin(x)
 
 
-@rule(aten.sort.default, aten.sort.stable, integers=True, axes=along)
+@_by_rank(aten.sort.default, aten.sort.stable)
 def sort(
     math: Math, x: Sortable, dim: int, descending: bool, stable: bool | None = False
 ) -> Selection:
@@ -121,7 +125,7 @@ def sort(
     return _select(math, x, dim, ranking, index, any_tie=not stable)
 
 
-@rule(aten.topk, integers=True, axes=along)
+@_by_rank(aten.topk)
 def topk(math: Math, x: Sortable, k: int, dim: int, largest: bool, in_order: bool) -> Selection:
     ranking = rank(_rows(x, dim), descending=largest, depth=k)
     if not in_order and k > 1:
@@ -134,17 +138,17 @@ def _select_one(math: Math, x: Sortable, dim: int | None, pick: Callable[..., An
     return _select(math, x, dim, ranking, pick(ranking.keys, dim=-1, keepdim=True).indices)
 
 
-@rule(aten.kthvalue, integers=True, axes=along)
+@_by_rank(aten.kthvalue)
 def kthvalue(math: Math, x: Sortable, k: int, dim: int, keepdim: bool) -> Selection:
     return _select_one(math, x, dim, lambda keys, **where: keys.kthvalue(k, **where))
 
 
-@rule(aten.median.dim, integers=True, axes=along)
+@_by_rank(aten.median.dim)
 def median(math: Math, x: Sortable, dim: int, keepdim: bool) -> Selection:
     return _select_one(math, x, dim, torch.median)
 
 
-@rule(aten.nanmedian.dim, integers=True, axes=along)
+@_by_rank(aten.nanmedian.dim)
 def nanmedian(math: Math, x: Sortable, dim: int, keepdim: bool) -> Selection:
     return _select_one(math, x, dim, torch.nanmedian)
 
@@ -159,7 +163,7 @@ def nanmedian_of_all(math: Math, x: Value) -> Sortable | float:
     return _select_one(math, x, None, torch.nanmedian)[0] if x.shape.numel() else nan
 
 
-@rule(aten.mode, integers=True, axes=along)
+@_by_rank(aten.mode)
 def mode(math: Math, x: Sortable, dim: int, keepdim: bool) -> Selection:
     ranking = rank(_rows(x, dim))
     keys = ranking.keys
@@ -177,7 +181,7 @@ def mode(math: Math, x: Sortable, dim: int, keepdim: bool) -> Selection:
     return values, Discrete(indices.tensor, indices.unsure) if doubt.any() else indices
 
 
-@rule(aten.cummax, integers=True, axes=along)
+@_by_rank(aten.cummax)
 def cummax(math: Math, x: Sortable, dim: int) -> Selection:
     rows = _rows(x, dim)
     ranking = rank(rows)
@@ -194,7 +198,7 @@ def cummax(math: Math, x: Sortable, dim: int) -> Selection:
     return rows.movedim(-1, dim), Discrete(indices.tensor, doubt.movedim(-1, dim), indices.choice)
 
 
-@rule(aten.cummin, integers=True, axes=along)
+@_by_rank(aten.cummin)
 def cummin(math: Math, x: Sortable, dim: int) -> Selection:
     values, indices = cummax(math, _negated(x), dim)
     return _negated(values), indices

@@ -54,17 +54,17 @@ def trace(math: Math, x: Value) -> Value:
     return math.sum(x.move(torch.diagonal))
 
 
-@rule(aten.amax, axes=along, split=in_stages(aten.amax.default))
+@rule(aten.amax, traits=Trait.EXACT, axes=along, split=in_stages(aten.amax.default))
 def amax(math: Math, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return math.amax(x, dim, keepdim)
 
 
-@rule(aten.amin, axes=along, split=in_stages(aten.amin.default))
+@rule(aten.amin, traits=Trait.EXACT, axes=along, split=in_stages(aten.amin.default))
 def amin(math: Math, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return math.amin(x, dim, keepdim)
 
 
-@rule(aten.aminmax, axes=along)
+@rule(aten.aminmax, traits=Trait.EXACT, axes=along)
 def aminmax(math: Math, x: Value, dim: Dims = None, keepdim: bool = False) -> tuple[Value, Value]:
     return math.amin(x, dim, keepdim), math.amax(x, dim, keepdim)
 
@@ -74,12 +74,12 @@ def _tested_dims(x: Discrete, dim: Dims) -> Any:
     return tuple(range(len(x.shape))) if dim is None else dim
 
 
-@rule(aten.any, axes=along)
+@rule(aten.any, traits=Trait.EXACT, axes=along)
 def any_of(math: Math, x: Discrete, dim: Dims = None, keepdim: bool = False) -> Discrete:
     return x.any(_tested_dims(x, dim), keepdim)
 
 
-@rule(aten.all, axes=along)
+@rule(aten.all, traits=Trait.EXACT, axes=along)
 def all_of(math: Math, x: Discrete, dim: Dims = None, keepdim: bool = False) -> Discrete:
     return x.all(_tested_dims(x, dim), keepdim)
 

@@ -93,12 +93,12 @@ def isin(
     return ~found if invert else found
 
 
-@rule(aten.nonzero, aten.nonzero_static)
+@rule(aten.nonzero, aten.nonzero_static, traits=Trait.EXACT)
 def nonzero(math: Math, x: Discrete, **options: Any) -> Tensor:
     return math.step.op(x.decided(), **options)
 
 
-@rule(aten.count_nonzero)
+@rule(aten.count_nonzero, traits=Trait.EXACT)
 def count_nonzero(math: Math, x: Discrete, dim: int | list[int] | None) -> Discrete:
     dims = reduced_dims(len(x.shape), dim)
     return Discrete(

@@ -62,6 +62,8 @@ class Rule:
     #: Each result element depends on the matching operand elements, whatever their shapes.
     pointwise: bool = False
     traits: Trait = Trait.NONE
+    #: For an operator that a user has defined: the traits that a step takes from the definition.
+    inherits: Callable[[Step], Trait] | None = None
     #: It also runs on integers alone, which ATen otherwise computes, so that ties are seen.
     integers: bool = False
     #: It takes its arguments as the caller wrote them.

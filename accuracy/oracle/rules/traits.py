@@ -68,6 +68,8 @@ class Trait(Flag):
 
     # How it rounds
 
+    #: On exact operands of one dtype, it rounds nothing.
+    EXACT = auto()
     #: Its result depends on the format that its operand is stored in.
     READS_BITS = auto()
     #: It is zero at 1, as a logarithm is, and so a subtraction in disguise.

@@ -15,7 +15,7 @@ from accuracy.oracle.evaluation.fractions import Fractions
 from accuracy.oracle.evaluation.intervals import Intervals
 from accuracy.oracle.limits import Limits, current_limits
 from accuracy.oracle.program import Program, Ref
-from accuracy.oracle.rules import find_rule, is_decision
+from accuracy.oracle.rules import depths, is_decision
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.values import Discrete
 from accuracy.oracle.tiles.tiling import with_float64
@@ -287,7 +287,7 @@ def _early_decisions(solver: Solver) -> dict[Ref, Outcome]:
 
     An estimate cannot decide one that lies next to a jump, as T5's buckets of positions do.
     """
-    program, device, depths = solver.program, solver.device, _depths(solver.program)
+    program, device, depths = solver.program, solver.device, depths(solver.program.steps)
     refs = [
         ref
         for step in program.steps
@@ -306,21 +306,11 @@ def _early_decisions(solver: Solver) -> dict[Ref, Outcome]:
     }
 
 
-def _depths(program: Program) -> dict[Ref, int]:
-    """The most products on a path to each computed value."""
-    depths: dict[Ref, int] = {}
-    for step in program.steps:
-        is_product = bool((rule := find_rule(step.op)) and rule.product)
-        depth = max((depths.get(ref, 0) for ref in step.operands), default=0) + is_product
-        depths.update(dict.fromkeys(step.outputs, depth))
-    return depths
-
-
 def is_too_deep(program: Program, limits: Limits) -> bool:
     """Whether intervals would be useless and Arb slow, judged from the shapes alone."""
     if any(not ref.is_discrete and format_of(ref.dtype).bits == 64 for ref in program.outputs):
         return False  # float64 estimates cannot measure float64
     computing = (step for step in program.steps if not step.moves)
     effort = 4 * sum(ref.shape.numel() for x in computing for ref in (*x.operands, *x.outputs))
-    deepest = max(_depths(program).values(), default=0)
+    deepest = max(depths(program.steps).values(), default=0)
     return deepest > _DEEP and effort > limits.effort * _SHARE_FOR_DEEP
