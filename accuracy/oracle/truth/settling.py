@@ -287,12 +287,12 @@ def _early_decisions(solver: Solver) -> dict[Ref, Outcome]:
 
     An estimate cannot decide one that lies next to a jump, as T5's buckets of positions do.
     """
-    program, device, depths = solver.program, solver.device, depths(solver.program.steps)
+    program, device, products = solver.program, solver.device, depths(solver.program.steps)
     refs = [
         ref
         for step in program.steps
         for ref in step.outputs
-        if ref.is_discrete and not depths[ref] and not all(x.is_discrete for x in step.operands)
+        if ref.is_discrete and not products[ref] and not all(x.is_discrete for x in step.operands)
     ]
     if not refs or solver.run or solver.inputs is not None:
         return {}

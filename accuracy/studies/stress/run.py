@@ -17,6 +17,7 @@ from accuracy.backends.choosing import resolve
 from accuracy.backends.devices import device_of
 from accuracy.backends.running import Backend, Ready, Run, prepare_backend
 from accuracy.backends.snapshot import Snapshot
+from accuracy.causes import CauseName
 from accuracy.errors import AccuracyError
 from accuracy.floats import dtype_name
 from accuracy.floats.calibrated import Quantization
@@ -201,7 +202,7 @@ class _Bench:
                 label,
                 self.dtype,
                 found.verdict,
-                cause.name if cause else None,
+                str(cause.name) if cause else None,
                 found.max_ulp,
                 found.distance,
                 found.reason,
@@ -232,7 +233,7 @@ class _Bench:
         if not (control.ok or 100 * control.max_ulp < found.max_ulp):
             return None
         return Cause(
-            "stale_guard",
+            CauseName.STALE_GUARD,
             f"it is {control.verdict} when it starts on these inputs, and fails on them after it "
             "has seen others",
         )
@@ -253,7 +254,7 @@ class _Bench:
                     _advance_generators(ready.backend.device or device_of(self.given))
                 again = ready.run(*self.given)
                 if not _same_bits(first, again):
-                    cause = Cause("nondeterminism", "two runs on the same inputs differ")
+                    cause = Cause(CauseName.NONDETERMINISM, "two runs on the same inputs differ")
                     return max(found, judge(again), key=_severity), cause
         return found, None
 
@@ -271,7 +272,9 @@ def _read_past_the_end(ready: Ready, run: Run, arguments: Arguments) -> Cause | 
         return None
     if not _same_bits(run, ready.run(*arguments)):  # it varies anyway
         return None
-    return Cause("tail", "it reads past an input's end: the output changes with what lies there")
+    return Cause(
+        CauseName.TAIL, "it reads past an input's end: the output changes with what lies there"
+    )
 
 
 def _advance_generators(device: torch.device) -> None:
