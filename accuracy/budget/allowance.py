@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from accuracy import internals
-from accuracy.budget.amplifier import UNSTABLE, Amplifier, Search, roundings_lost, typical
+from accuracy.budget.amplifier import UNSTABLE, Amplifier, AmplifierSearch, roundings_lost, typical
 from accuracy.budget.arithmetic import BudgetMath, components
-from accuracy.budget.candidates import Candidate, Owners, Ways, followed
+from accuracy.budget.candidates import Owners, Variant, Ways, followed
 from accuracy.budget.elementwise import ELEMENTARY
 from accuracy.budget.noisy import REACH, Error, Noisy, real_parts, rounding, stored
 from accuracy.budget.setting import Setting
@@ -169,19 +169,17 @@ class Budget:
     @functools.cached_property
     def _candidates(
         self,
-    ) -> tuple[list[Allowance], list[list[Candidate]], dict[Step, Owners | None]]:
+    ) -> tuple[list[Allowance], list[list[Variant]], dict[Step, Owners | None]]:
         """Each output's allowance with no flip, its candidates, and the decisions in order."""
         unflipped: list[Allowance] = []
 
-        def evaluated(ways: Ways) -> Iterator[Candidate]:
+        def evaluated(ways: Ways) -> Iterator[Variant]:
             outcomes, steps = self._evaluate(self.program, self._given, ways=ways)
             for outcome, ref in zip(outcomes, self.program.outputs, strict=True):
                 allowance, x = _allowance(outcome, ref, steps.shadows.get(ref)), outcome.value
                 unflipped.extend([] if ways.flipped else [allowance])
                 value = x.tensor.double() if isinstance(x, Discrete) else x.real.data.value
-                yield Candidate(
-                    ways.flipped, value.expand(ref.shape)[..., None], allowance.deviation
-                )
+                yield Variant(ways.flipped, value.expand(ref.shape)[..., None], allowance.deviation)
 
         ways = Ways(self.program, self.device)
         found = [*map(list, zip(*ways.all(lambda way: [*evaluated(way)]), strict=True))]
@@ -203,7 +201,7 @@ class Budget:
         ref, value = self.program.outputs[place], self._outcomes[0][place].value
         if not isinstance(value, Value) or typical(roundings_lost(value, ref), mask) <= UNSTABLE:
             return None
-        search = Search(mask)
+        search = AmplifierSearch(mask)
         self._evaluate(replace(self.program, outputs=[ref]), self._given, search)
         return search.found
 

@@ -59,7 +59,7 @@ def typical(x: Tensor, mask: Tensor | None) -> float:
     return float(chosen.flatten().kthvalue(int(count * share) + 1).values) if count else 1.0
 
 
-class Search:
+class AmplifierSearch:
     """Watches the steps, and keeps the one that amplifies most."""
 
     def __init__(self, mask: Tensor | None) -> None:

@@ -18,18 +18,18 @@ from accuracy.budget.fused import is_moderate, units
 from accuracy.budget.noisy import HARMLESS, NONE, UNIFORM, Error, Noisy, nearest
 from accuracy.budget.sums import TRUNCATION
 from accuracy.floats import TF32
-from accuracy.oracle.evaluation.scores import Block, Scores
+from accuracy.oracle.evaluation.scores import AttentionScores, QueryBlock
 from accuracy.oracle.rules.values import Discrete
 
 
 class _Operand:
-    def __init__(self, scores: Scores, x: Noisy, scale: Any = 1.0) -> None:
+    def __init__(self, scores: AttentionScores, x: Noisy, scale: Any = 1.0) -> None:
         self.value = scores.flat(x.value) * scale
         self.squares = self.value.square()
         self.variance = (scores.flat(x.deviation) * scale).square() if x.error else None
 
 
-def _product(block: Block, a: _Operand, b: _Operand) -> tuple[Tensor, Tensor, Tensor | None]:
+def _product(block: QueryBlock, a: _Operand, b: _Operand) -> tuple[Tensor, Tensor, Tensor | None]:
     """Dot products of queries' rows with keys', their terms' squares, and the variance carried."""
     value = block.queries(a.value) @ block.seen(b.value).mT
     squares = block.queries(a.squares) @ block.seen(b.squares).mT
@@ -57,7 +57,9 @@ class _Attention:
         self.operands = operands
         self.mask = mask if isinstance(mask, Noisy) else None
         added = mask.tensor if isinstance(mask, Discrete) else mask and mask.value
-        self.scores = scores = Scores(*(x.value for x in operands), mask=added, diagonal=diagonal)
+        self.scores = scores = AttentionScores(
+            *(x.value for x in operands), mask=added, diagonal=diagonal
+        )
         self.scale, self.of_scale = (
             scale.value,
             float((scale.deviation / scale.value).nan_to_num(0)),
@@ -82,7 +84,7 @@ class _Attention:
         truncated = length * self.setting.working.epsilon * TRUNCATION if self.truncates else 0.0
         return self.summing**2 * (length / 3 + 4) + truncated**2
 
-    def weights(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+    def weights(self, block: QueryBlock) -> tuple[Tensor, Tensor, Tensor]:
         """The weights, their sums, and the relative variance of each."""
         scores, size, carried = _product(block, self.query, self.key)
         size.addcmul_(scores, scores)

@@ -91,7 +91,7 @@ def _recodes(step: Step, read: Sequence[Ref]) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class Variant:
     """An output when some decisions are flipped, with a last dimension for real components."""
 
     flipped: tuple[Step, ...]
@@ -100,13 +100,13 @@ class Candidate:
 
 
 def followed(
-    candidates: Sequence[Candidate], owners: Mapping[Step, Tensor], actual: Tensor, unit: float
+    candidates: Sequence[Variant], owners: Mapping[Step, Tensor], actual: Tensor, unit: float
 ) -> tuple[Tensor, Tensor]:
     """The values and deviations of the way nearest to `actual`, whose last rounding has the
     relative size `unit`. Decisions are read in order, each from all the elements that hang on it.
     """
 
-    def cost(x: Candidate) -> Tensor:
+    def cost(x: Variant) -> Tensor:
         scores = (actual - x.value) / x.deviation.maximum(x.value.abs() * unit)
         scores = scores.abs_().nan_to_num_(torch.inf, torch.inf).masked_fill_(actual == x.value, 0)
         return scores.amax(-1).clamp_(max=2 * REACH).square_()

@@ -11,7 +11,7 @@ from accuracy.causes.case import Case, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, rms, share
 from accuracy.causes.emulation import Census, Emulator
-from accuracy.causes.tracing import Trace
+from accuracy.causes.tracing import KernelTrace
 from accuracy.floats import format_of
 from accuracy.oracle.enclosures import functions
 from accuracy.oracle.enclosures.arithmetic import Function
@@ -82,7 +82,7 @@ def from_an_estimate(case: Case) -> str | None:
     )
 
 
-def _functions_of(trace: Trace) -> set[str]:
+def _functions_of(trace: KernelTrace) -> set[str]:
     census = Census()
     census.run(trace.program, trace.place, {}, free=False)
     return census.functions

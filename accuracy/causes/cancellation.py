@@ -13,7 +13,7 @@ from accuracy.causes.case import Case
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, noise_like, share
 from accuracy.causes.emulation import describe_step
-from accuracy.causes.tracing import Trace
+from accuracy.causes.tracing import KernelTrace
 from accuracy.floats import Format, format_of
 from accuracy.oracle.program import Ref, Step, substitute
 from accuracy.oracle.rules import Trait, depths, has_trait
@@ -85,7 +85,7 @@ def in_a_step(case: Case) -> str | None:
     return None
 
 
-def _rounded(trace: Trace, step: Step) -> list[Ref]:
+def _rounded(trace: KernelTrace, step: Step) -> list[Ref]:
     """The operands that carry a rounding. A lone row statistic is `narrow_accumulator`'s."""
     refs = [ref for ref in step.operands if ref in trace.makers and not ref.is_discrete]
     if len(refs) == 1 and len(step.operands) == 2 and refs[0].dtype.itemsize == 2:
@@ -93,7 +93,7 @@ def _rounded(trace: Trace, step: Step) -> list[Ref]:
     return refs
 
 
-def _reach(trace: Trace, suspect: Step, *, before: bool) -> float:
+def _reach(trace: KernelTrace, suspect: Step, *, before: bool) -> float:
     """The effect of one rounding just before the step, or just after it."""
     fmt, rounded = format_of(suspect.dtype), _rounded(trace, suspect)
     gain = 64 if fmt.bits == 64 else 1  # float64 would lose a nudge of its own ULP

@@ -15,7 +15,7 @@ from accuracy.causes.cutoff import Cutoff, find_cutoff
 from accuracy.causes.elements import Elements, Fit, flat_real, noise_like, rms, same, share
 from accuracy.causes.emulation import Census, Change, Emulator
 from accuracy.causes.probes import Subject, Window
-from accuracy.causes.tracing import Trace
+from accuracy.causes.tracing import KernelTrace
 from accuracy.floats import Format
 from accuracy.oracle.program import Ref, Step, needed_steps
 from accuracy.oracle.rules import Trait, has_trait
@@ -283,7 +283,7 @@ class Case:
         return find_cutoff(self.sample, lambda scale: self.on_other_values(lambda x: x * scale))
 
     @cached_property
-    def trace(self) -> Trace | None:
+    def trace(self) -> KernelTrace | None:
         if self.subject is None or (program := self.subject.kernel_program) is None:
             return None
         if program.outputs[self.place].shape != self.shape:
@@ -292,7 +292,9 @@ class Case:
         again = flat_real(program.eager[self.place])[self.picked]
         faithful = same(again, self.sample.actual).all() or self.sample.fit(again).holds
         rounds = self.has(Trait.DECIDES)
-        return Trace(program, self.place, self.picked, self.sample, rounds) if faithful else None
+        return (
+            KernelTrace(program, self.place, self.picked, self.sample, rounds) if faithful else None
+        )
 
     def may_be_rounding(self) -> bool:
         return self.trace is None or not self.trace.formula_is_wrong

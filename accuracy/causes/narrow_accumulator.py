@@ -202,7 +202,7 @@ def in_a_statistic(case: Case) -> str | None:
     )
 
 
-class _Spread(Emulator):
+class _Partials(Emulator):
     """Adds to one sum's results the typical size of their `partial` sums, or of their terms."""
 
     def __init__(self, place: int, *, partial: bool) -> None:
@@ -233,7 +233,7 @@ def _follows_the_partial_sums(case: Case) -> bool:
     """A rounded total errs most where it was large. A lost or narrow term errs anywhere alike."""
     sample, sums = case.sample, case.census.sums
     place = max(range(len(sums)), key=lambda place: (sums[place][0], place))
-    spreads = [_Spread(place, partial=flag) for flag in (True, False)]
+    spreads = [_Partials(place, partial=flag) for flag in (True, False)]
     partial, terms = map(case.emulate, spreads)
     if partial is None or terms is None:
         return False

@@ -87,7 +87,7 @@ def _works_unseen(program: Program, kernel: Callable[..., Any], arguments: Any) 
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class KernelTrace:
     """The steps behind one output of a kernel, and a sample of that output."""
 
     program: Program

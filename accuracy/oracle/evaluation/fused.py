@@ -17,7 +17,7 @@ from torch.linalg import vector_norm
 
 from accuracy.oracle.enclosures.functions import EXP, LOG
 from accuracy.oracle.enclosures.interval import EPSILON, TINY, Interval, all_finite
-from accuracy.oracle.evaluation.scores import Block, Scores
+from accuracy.oracle.evaluation.scores import AttentionScores, QueryBlock
 from accuracy.oracle.rules.values import Discrete
 
 #: exp(x − peak) is under TINY from this far below the peak. Above, rounding x − peak costs it
@@ -131,7 +131,7 @@ def normalised_rows(
 class _Operand:
     """Rows of a ball, flat."""
 
-    def __init__(self, scores: Scores, middle: Tensor, radius: Tensor | None) -> None:
+    def __init__(self, scores: AttentionScores, middle: Tensor, radius: Tensor | None) -> None:
         self.middle = scores.flat(middle)
         self.radius = middle.new_zeros(()) if radius is None else scores.flat(radius)
         #: Bounds on the length of each true row, and of each row's error.
@@ -154,7 +154,7 @@ class _Attention:
         if isinstance(mask, Interval) and not mask.is_point:
             self.mask_error = (mask.high - mask.low).masked_fill_(mask.exact(), 0)
         added = mask.tensor if isinstance(mask, Discrete) else mask and mask.high
-        self.scores = Scores(*(x.low for x in operands), mask=added, diagonal=diagonal)
+        self.scores = AttentionScores(*(x.low for x in operands), mask=added, diagonal=diagonal)
         self.scale, self.off = scale.high, scale.high - scale.low + scale.high.abs() * EPSILON
         self.query, self.key, *self.rest = (_Operand(self.scores, *_ball(x)) for x in operands)
         size, error = self.query.dot_error(self.key)
@@ -162,7 +162,7 @@ class _Attention:
         #: The relative error of each normalised weight, and of its roundings in a sum.
         self.relative = torch.zeros_like(self.error)
 
-    def weights(self, block: Block) -> tuple[Tensor, Tensor]:
+    def weights(self, block: QueryBlock) -> tuple[Tensor, Tensor]:
         """The weights and their sums, which are 1 for a query that sees nothing."""
         scores = (block.queries(self.query.middle) * self.scale) @ block.seen(self.key.middle).mT
         weights, peak = self.scores.weights(block, scores)
@@ -237,7 +237,7 @@ def attention_gradients(_: Any, gradient: Interval, *arguments: Any) -> Any:
     return attention.enclosures(*scaled, (of_value, value_error * 1.01))
 
 
-def _spread(block: Block, x: _Operand, error: Tensor, size: Tensor | float) -> Tensor:
+def _spread(block: QueryBlock, x: _Operand, error: Tensor, size: Tensor | float) -> Tensor:
     """The error of each term of a product with these rows, whose other factor has that `size`
     and that `error` for each unit of weight."""
     spread = block.queries(x.middle).abs() * error

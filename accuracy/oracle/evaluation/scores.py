@@ -13,7 +13,7 @@ from accuracy.oracle.limits import current_limits
 
 
 @dataclass(frozen=True)
-class Block:
+class QueryBlock:
     """Some queries of some heads, and the keys that they can see."""
 
     heads: slice
@@ -27,7 +27,7 @@ class Block:
         return x[self.heads, : self.keys]
 
 
-class Scores:
+class AttentionScores:
     """Batches and heads are flattened into one dimension. Query i sees keys up to i + `diagonal`.
 
     `mask` is added to the scores or, if it is boolean, says which count.
@@ -45,7 +45,7 @@ class Scores:
     def unflat(self, x: Tensor) -> Tensor:
         return x.reshape(*self.batch, *x.shape[1:])
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[QueryBlock]:
         """Queries that see no key are in no block."""
         size = current_limits().tile(self.device) * (2 if self.device.type == "cuda" else 1)
         height = min(max(size // self.keys, 1), self.queries)
@@ -57,15 +57,15 @@ class Scores:
                 stop = min(row + height, self.queries)
                 keys = self.keys if self.diagonal is None else min(stop + self.diagonal, self.keys)
                 if keys > 0:
-                    yield Block(slice(head, head + count), slice(row, stop), keys)
+                    yield QueryBlock(slice(head, head + count), slice(row, stop), keys)
 
-    def part(self, block: Block, x: Tensor) -> Tensor:
+    def part(self, block: QueryBlock, x: Tensor) -> Tensor:
         """A block of a tensor that broadcasts to the scores."""
         x = x.expand(*self.batch, self.queries, self.keys)[..., block.rows, : block.keys]
         heads = torch.arange(self.batch.numel(), device=x.device)[block.heads]
         return x[torch.unravel_index(heads, self.batch)] if self.batch else x[None]
 
-    def weights(self, block: Block, scores: Tensor) -> tuple[Tensor, Tensor]:
+    def weights(self, block: QueryBlock, scores: Tensor) -> tuple[Tensor, Tensor]:
         """In place: exp(score − peak), masked, and each row's peak (0 if all are hidden)."""
         if self.mask is not None:
             mask = self.part(block, self.mask)

@@ -30,7 +30,7 @@ Arguments = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Piece:
+class StepPart:
     """A part of one step."""
 
     #: What it reads of each of `Step.operands`, and makes of each output. None is nothing.
@@ -42,7 +42,7 @@ class Piece:
 
 
 #: From a step, one of its outputs and a box of that, to a piece that makes at least that box.
-Axes = Callable[[Step, int, Box], Piece]
+Axes = Callable[[Step, int, Box], StepPart]
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -67,9 +67,9 @@ def in_blocks(box: Box, units: Sequence[int], shape: Sequence[int]) -> Box:
     )
 
 
-def uncut(step: Step, *_: Any) -> Piece:
+def uncut(step: Step, *_: Any) -> StepPart:
     operands, outputs = (tuple(whole(x.shape) for x in xs) for xs in (step.operands, step.outputs))
-    return Piece(operands, outputs)
+    return StepPart(operands, outputs)
 
 
 @functools.lru_cache(256)
@@ -94,7 +94,7 @@ def restated(step: Step, changes: Arguments, op: Any = None) -> Step:
 
 def by_labels(
     step: Step, place: int, box: Box, operands: Sequence[Labels | None], outputs: Sequence[Labels]
-) -> Piece:
+) -> StepPart:
     """Dimensions with one label may differ in length, as query heads and the key heads that they
     share do. Each is then cut at the same fractions of its length."""
     cuts: dict[Hashable, tuple[range, int]] = {}
@@ -132,7 +132,7 @@ def by_labels(
     read = (
         x if x is None else part(x, ref) for x, ref in zip(operands, step.operands, strict=True)
     )
-    return Piece(tuple(read), tuple(map(made, outputs, step.outputs)))
+    return StepPart(tuple(read), tuple(map(made, outputs, step.outputs)))
 
 
 @functools.lru_cache(1024)
@@ -149,7 +149,7 @@ def _aligned(words: str, ndim: int) -> Labels:
 def labelled(declaration: str | Callable[[Step, Arguments], str | None]) -> Axes:
     """Axes from a declaration, or from a function that gives one for a step, or None."""
 
-    def cut(step: Step, place: int, box: Box) -> Piece:
+    def cut(step: Step, place: int, box: Box) -> StepPart:
         arguments = arguments_of(step)
         text = declaration if isinstance(declaration, str) else declaration(step, arguments)
         if text is None:
@@ -170,14 +170,14 @@ def labelled(declaration: str | Callable[[Step, Arguments], str | None]) -> Axes
     return cut
 
 
-def elementwise(step: Step, place: int, box: Box) -> Piece:
+def elementwise(step: Step, place: int, box: Box) -> StepPart:
     operands, outputs = (
         [_aligned("...", len(ref.shape)) for ref in refs] for refs in (step.operands, step.outputs)
     )
     return by_labels(step, place, box, operands, outputs)
 
 
-def along(step: Step, place: int, box: Box) -> Piece:
+def along(step: Step, place: int, box: Box) -> StepPart:
     """For an operator that works along its `dim`, which its results may keep, resize or drop."""
     arguments, refs = arguments_of(step), (*step.operands, *step.outputs)
     shape = max((ref.shape for ref in refs), key=len)
@@ -196,7 +196,7 @@ def along(step: Step, place: int, box: Box) -> Piece:
     return by_labels(step, place, box, labels[:count], labels[count:])
 
 
-def indexed(step: Step, place: int, box: Box) -> Piece:
+def indexed(step: Step, place: int, box: Box) -> StepPart:
     """For an operator that reads or writes at the positions in a vector, along its `dim`."""
     arguments, ndim = arguments_of(step), len(box)
     labels = [None if d == arguments["dim"] % ndim else d for d in range(ndim)]
@@ -217,7 +217,7 @@ with_margins = labelled(_margins)
 # Views
 
 
-def permuted(step: Step, place: int, box: Box) -> Piece:
+def permuted(step: Step, place: int, box: Box) -> StepPart:
     """The operator itself says where each dimension goes, on a tensor of unlike lengths."""
     sizes = range(2, len(box) + 2)
     moved = step.op(
@@ -226,12 +226,12 @@ def permuted(step: Step, place: int, box: Box) -> Piece:
     return by_labels(step, place, box, [sizes], [moved.shape])
 
 
-def expanded(step: Step, place: int, box: Box) -> Piece:
+def expanded(step: Step, place: int, box: Box) -> StepPart:
     piece = elementwise(step, place, box)
     return replace(piece, changes={"size": [*shape_of(box)]})
 
 
-def sliced(step: Step, place: int, box: Box) -> Piece:
+def sliced(step: Step, place: int, box: Box) -> StepPart:
     arguments, (source,) = arguments_of(step), step.operands
     dim, stride = arguments["dim"] % len(box), arguments["step"]
     taken = range(source.shape[dim])[arguments["start"] : arguments["end"] : stride]
@@ -239,30 +239,30 @@ def sliced(step: Step, place: int, box: Box) -> Piece:
     if not taken:
         return uncut(step)
     read = (*box[:dim], range(taken[0], taken[-1] + 1), *box[dim + 1 :])
-    return Piece((read,), (box,), {"start": None, "end": None})
+    return StepPart((read,), (box,), {"start": None, "end": None})
 
 
-def selected(step: Step, place: int, box: Box) -> Piece:
+def selected(step: Step, place: int, box: Box) -> StepPart:
     arguments, (source,) = arguments_of(step), step.operands
     dim = arguments["dim"] % len(source.shape)
     at = arguments.get("index", step.slots[place]) % source.shape[dim]  # `unbind` has no index
     outputs = tuple(box if other == place else None for other in range(len(step.outputs)))
     read = (*box[:dim], range(at, at + 1), *box[dim:])
-    return Piece((read,), outputs, {"index": 0}, aten.select.int)
+    return StepPart((read,), outputs, {"index": 0}, aten.select.int)
 
 
-def triangular(step: Step, place: int, box: Box) -> Piece:
+def triangular(step: Step, place: int, box: Box) -> StepPart:
     diagonal = arguments_of(step)["diagonal"] + box[-2].start - box[-1].start
-    return Piece((box,), (box,), {"diagonal": diagonal})
+    return StepPart((box,), (box,), {"diagonal": diagonal})
 
 
-def padded(step: Step, place: int, box: Box) -> Piece:
+def padded(step: Step, place: int, box: Box) -> StepPart:
     """For the gradients of `slice` and `select`, which name the shape of their result."""
     piece = along(step, place, box)
     return replace(piece, changes={"input_sizes": [*shape_of(piece.outputs[0] or ())]})
 
 
-def reshaped(step: Step, place: int, box: Box) -> Piece:
+def reshaped(step: Step, place: int, box: Box) -> StepPart:
     """Runs of dimensions that hold the same elements are cut where both can be."""
     before, after = step.operands[0].shape, step.outputs[0].shape
     if not after.numel():
@@ -282,7 +282,9 @@ def reshaped(step: Step, place: int, box: Box) -> Piece:
                 flat = _flat(spans, new)
         read += source
         made += spans
-    return Piece((tuple(read),), (tuple(made),), {"shape": [*map(len, made)]}, aten.reshape.default)
+    return StepPart(
+        (tuple(read),), (tuple(made),), {"shape": [*map(len, made)]}, aten.reshape.default
+    )
 
 
 def _runs(before: Sequence[int], after: Sequence[int]) -> list[tuple[list[int], list[int]]]:

@@ -11,7 +11,7 @@ import torch
 
 from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.axes import Arguments, Box, Piece, arguments_of, labelled
+from accuracy.oracle.rules.axes import Arguments, Box, StepPart, arguments_of, labelled
 from accuracy.oracle.rules.table import aten, rule
 from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Value
@@ -93,7 +93,7 @@ def _axes(step: Step, arguments: Arguments) -> str:
     return f"{read} -> {x}, {weight}, {o}" if "grad_output" in arguments else f"{read} -> {y}"
 
 
-def _by_lines(step: Step, place: int, box: Box) -> Piece:
+def _by_lines(step: Step, place: int, box: Box) -> StepPart:
     """A convolution can also be cut along its first spatial dimension, with a margin."""
     piece, arguments = labelled(_axes)(step, place, box), arguments_of(step)
     (read, *parameters), made, lines = piece.operands, piece.outputs[0], box[2]
@@ -105,7 +105,7 @@ def _by_lines(step: Step, place: int, box: Box) -> Piece:
     if not (taken := range(max(first, 0), min(stop, len(read[2])))):
         return piece
     margins = [taken.start - first, *each(arguments["padding"], len(box) - 2)[1:]]
-    return Piece(
+    return StepPart(
         ((*read[:2], taken, *read[3:]), *parameters),
         ((*made[:2], lines, *made[3:]),),
         {"padding": margins},

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.axes import Box, Piece, in_blocks, labelled
+from accuracy.oracle.rules.axes import Box, StepPart, in_blocks, labelled
 from accuracy.oracle.rules.table import aten, existing, rule
 from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Discrete, Value
@@ -65,7 +65,7 @@ def _places(shape: tuple[int, int], inner_tiles: int, device: torch.device) -> T
     return found
 
 
-def _cut_int4(step: Step, place: int, box: Box) -> Piece:
+def _cut_int4(step: Step, place: int, box: Box) -> StepPart:
     return _INT4_AXES(step, place, in_blocks(box, (1, _PACKED_ROWS), step.outputs[0].shape))
 
 

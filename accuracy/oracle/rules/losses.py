@@ -15,7 +15,7 @@ from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.axes import (
     Arguments,
     Box,
-    Piece,
+    StepPart,
     arguments_of,
     elementwise,
     labelled,
@@ -30,7 +30,7 @@ from accuracy.oracle.rules.values import Value
 _LEAST_LOG = -100.0
 
 
-def _unreduced(step: Step, place: int, box: Box) -> Piece:
+def _unreduced(step: Step, place: int, box: Box) -> StepPart:
     return elementwise(step, place, box) if arguments_of(step)["reduction"] == NONE else uncut(step)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from accuracy.oracle.program import Step
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.axes import Arguments, Box, Piece, labelled, shape_of
+from accuracy.oracle.rules.axes import Arguments, Box, StepPart, labelled, shape_of
 from accuracy.oracle.rules.reductions import squared_size, vector_norm
 from accuracy.oracle.rules.table import aten, existing, fusible, rule
 from accuracy.oracle.rules.traits import Trait
@@ -115,7 +115,7 @@ def layer_norm_backward(
     return [compute() if math.wants(slot) else 0.0 for slot, compute in enumerate(gradients)]
 
 
-def _by_batch(step: Step, place: int, box: Box) -> Piece:
+def _by_batch(step: Step, place: int, box: Box) -> StepPart:
     piece = labelled("input: b ..., weight: _, bias: _ -> b ..., b _, b _")(step, place, box)
     batch = shape_of(piece.operands[0] or ())[0]
     return replace(piece, changes={"N": batch})

@@ -14,7 +14,7 @@ from accuracy.floats import finite_range, format_of, unpack
 from accuracy.oracle.enclosures.functions import rounding_to
 from accuracy.oracle.program import Ref, Step, collect
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.axes import Box, Piece, arguments_of, by_labels, in_blocks, uncut
+from accuracy.oracle.rules.axes import Box, StepPart, arguments_of, by_labels, in_blocks, uncut
 from accuracy.oracle.rules.scalings import TILE, Scaling, scalings
 from accuracy.oracle.rules.table import aten, exact_tensor, existing, rule
 from accuracy.oracle.rules.traits import Trait
@@ -90,7 +90,7 @@ def _with_bias_and_scale(math: Math, total: Value, given: dict[str, Any]) -> Val
     return math.forget(total, ~math.equal(scale.reshape(), 1).decided(), reason)
 
 
-def _cut(step: Step, place: int, box: Box) -> Piece:
+def _cut(step: Step, place: int, box: Box) -> StepPart:
     """By rows and columns, in whole tiles where scales are shared or swizzled among them."""
     arguments, (rows, columns) = arguments_of(step), step.outputs[0].shape
     units, named = [1, 1], {"self": [[0, None]], "mat2": [[None, 1]]}
@@ -150,7 +150,7 @@ def _groups(factor: _Factor, spans: list[slice], along_terms: bool) -> list[_Fac
     return [replace(factor, values=m, scales=s) for m, s in zip(matrices, groups, strict=True)]
 
 
-def _cut_groups(step: Step, place: int, box: Box) -> Piece:
+def _cut_groups(step: Step, place: int, box: Box) -> StepPart:
     """By columns where the right factor is a stack, as a mixture of experts has it."""
     arguments, output = arguments_of(step), step.outputs[0]
     scales = collect(arguments.get("scale_b"), Ref)

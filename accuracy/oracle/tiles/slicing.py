@@ -14,7 +14,7 @@ from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute
 from accuracy.oracle.rules import Trait, find_rule, has_trait
 from accuracy.oracle.rules.axes import (
     Box,
-    Piece,
+    StepPart,
     elementwise,
     index_of,
     restated,
@@ -41,7 +41,7 @@ def halves(box: Box, parts: int = 2) -> Iterator[tuple[Box, Box]]:
             yield first, second
 
 
-def _held(step: Step, piece: Piece, *, streamed: bool) -> int:
+def _held(step: Step, piece: StepPart, *, streamed: bool) -> int:
     """The elements of the largest tensor that a rule holds beside its operands and results."""
     rule = find_rule(step.op)
     if not (rule and rule.holds):
@@ -65,7 +65,7 @@ class Walk:
     """What a box of some refs needs, found from the shapes alone. Sizes count elements."""
 
     #: The pieces of steps, last first.
-    pieces: list[tuple[Step, Piece]] = field(default_factory=list)
+    pieces: list[tuple[Step, StepPart]] = field(default_factory=list)
     #: The boxes that it reads of leaves, and of values that are computed beforehand.
     sources: dict[Ref, list[Box]] = field(default_factory=dict)
     #: The largest tensor that it computes, and the step that does.
@@ -76,7 +76,7 @@ class Walk:
     #: All its tensors together.
     work: int = 0
 
-    def add(self, step: Step, piece: Piece, streamed: bool) -> None:
+    def add(self, step: Step, piece: StepPart, streamed: bool) -> None:
         self.pieces.append((step, piece))
         size = max(count(box) for box in piece.outputs if box is not None)
         if step.moves:
@@ -104,7 +104,7 @@ def walk(
     wanted: dict[Ref, dict[Box, None]] = defaultdict(dict, {ref: {box: None} for ref in targets})
     found = Walk()
     for step in reversed(steps):
-        pieces: dict[object, Piece] = {}
+        pieces: dict[object, StepPart] = {}
         for place, ref in enumerate(step.outputs):
             if ref not in wanted:
                 continue
@@ -124,7 +124,7 @@ def walk(
     return found
 
 
-def _piece(step: Step, place: int, box: Box) -> Piece:
+def _piece(step: Step, place: int, box: Box) -> StepPart:
     rule = find_rule(step.op)
     axes = elementwise if step.pointwise else rule.axes if rule and rule.axes else uncut
     piece = axes(step, place, box)
@@ -164,7 +164,7 @@ class _Builder:
         self.undefined = dict(program.undefined)
         self.parts: dict[Ref, dict[Box, Ref]] = defaultdict(dict)
 
-    def add(self, step: Step, piece: Piece) -> None:
+    def add(self, step: Step, piece: StepPart) -> None:
         read = iter(piece.operands)
 
         def operand(ref: Ref) -> Ref | None:
