@@ -12,14 +12,14 @@ import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 from accuracy.cli._output import complain
-from accuracy.cli._session import Session, entered, on_console, take_stdout
+from accuracy.cli._session import Session, entered, on_console, serve
 from accuracy.errors import AccuracyError
 from accuracy.version import __version__
 
@@ -35,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """
     if arguments is None:  # the process is this command's own
         arguments = sys.argv[1:]
-        sys.stdout = os.fdopen(take_stdout(), "w", encoding=sys.stdout.encoding)
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        os.dup2(2, 1)  # what native code prints goes to standard error
     return _run(on_console(list(arguments)))
 
 
@@ -48,6 +49,9 @@ def _run(session: Session) -> int:
             raise
         return stop.code or 0
     return 0
+
+
+_serve = partial(serve, _run)
 
 
 def build_app() -> typer.Typer:

@@ -6,34 +6,28 @@ result, and in the child the kernel still runs beside the recorder, which the ca
 
 from __future__ import annotations
 
-import json
+import math
 import os
 import signal
-import subprocess
 import sys
-import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 
 import typer
 
-from accuracy.errors import AccuracyError, ending_of
+from accuracy.child import Child, Ended, requests
+from accuracy.errors import AccuracyError
 from accuracy.tables import printable
 
 INTERRUPTED = 130
 
-_BOOT = (
-    "import json, sys; terms = json.loads(sys.argv[1]); sys.path[:] = terms.pop('path'); "
-    "from accuracy.cli import _run, _session; _session.serve(_run, sys.argv[2:], **terms)"
-)
 # Ctrl-C reaches the child twice within this time: from the terminal, and from its parent.
 _ECHO_SECONDS = 1.0
-_POLL_SECONDS = 0.1
 # These come from outside, and are no kernel's fault.
 _KILLED = (-9, -15)
 
@@ -66,13 +60,6 @@ def on_console(arguments: Sequence[str] = ()) -> Session:
     return Session(arguments, write)
 
 
-def take_stdout() -> int:
-    """A private descriptor of standard output. What native code prints goes to standard error."""
-    own = os.dup(1)
-    os.dup2(2, 1)
-    return own
-
-
 def current() -> Session:
     return _session.get(None) or on_console()
 
@@ -102,51 +89,50 @@ def continue_in_child(suspects: Sequence[str] = ()) -> None:
     ending = _attempt(session, {})
     if ending and suspects:
         endings = {label: kills(label) if len(suspects) > 1 else ending for label in suspects}
-        if fatal := {label: f"the process {how}" for label, how in endings.items() if how}:
+        if fatal := {label: how for label, how in endings.items() if how}:
             ending = _attempt(session, fatal)
     raise AccuracyError(
-        f"the process {ending} before it had a result; check the function, and the files that it "
+        f"{ending} before it had a result; check the function, and the files that it "
         "loads, by running them with Python"
     )
 
 
 def _attempt(session: Session, fatal: Mapping[str, str], is_probe: bool = False) -> str | None:
     """How the child died. If it did not, this exits as it did, unless it was a probe."""
-    terms = {"path": list(map(os.fspath, sys.path)), "fatal": fatal, "is_probe": is_probe}
-    command = [sys.executable, "-c", _BOOT, json.dumps(terms), *session.arguments]
+    reply: tuple[int, list[tuple[str, str]]] | None = None
     interrupted = False
-    with tempfile.TemporaryFile() as replies:
-        child = subprocess.Popen(
-            command, stdout=replies, stderr=subprocess.DEVNULL if is_probe else None
-        )
-        while child.returncode is None:
+    # It leaves by itself, so that whatever the user's code does at exit is done.
+    with closing(Child("accuracy.cli:_serve", patience=math.inf, attached=not is_probe)) as child:
+        child.send((session.arguments, fatal, is_probe))
+        while reply is None:
             try:
-                child.wait()
+                reply = child.receive()
             except KeyboardInterrupt:
                 interrupted = True
-                if os.name == "posix":
-                    child.send_signal(signal.SIGINT)
-        replies.seek(0)
-        # Start-up code, such as a sitecustomize, may have printed above the reply.
-        reply = replies.read().partition(b"\0")[2]
-    if reply.endswith(b"\n") and not is_probe:
-        status, lines = json.loads(reply)
+                if os.name == "posix" and child.is_usable():
+                    os.kill(child.pid, signal.SIGINT)
+            except Ended as ended:
+                if interrupted:
+                    raise typer.Exit(INTERRUPTED) from None
+                if ended.status in _KILLED:
+                    raise AccuracyError(
+                        "the process was killed, perhaps for lack of memory"
+                    ) from None
+                return ended.reason
+    if not is_probe:
+        status, lines = reply
         for stream, line in lines:
             session.write(stream, line)
         raise typer.Exit(status)
     if interrupted:
         raise typer.Exit(INTERRUPTED)
-    if child.returncode in _KILLED:
-        raise AccuracyError("the process was killed, perhaps for lack of memory")
-    return None if reply else ending_of(child.returncode)
+    return None
 
 
-def serve(
-    run: Callable[[Session], int], arguments: list[str], fatal: dict[str, str], is_probe: bool
-) -> None:
+def serve(run: Callable[[Session], int], pipe: Connection) -> None:
     """The child's side. It replies only once the command is over."""
-    replies = os.fdopen(take_stdout(), "wb")
-    _follow_parent()
+    _stop_once_for_each_ctrl_c()
+    arguments, fatal, is_probe = next(requests(pipe))
     lines: list[tuple[str, str]] = []
     sys.argv = ["accuracy", *arguments]
     try:
@@ -154,13 +140,11 @@ def serve(
     except Exception:
         traceback.print_exc()
         status = 1
-    with replies:
-        replies.write(b"\0" + json.dumps([status, lines]).encode() + b"\n")
+    pipe.send((status, lines))
 
 
-def _follow_parent() -> None:
-    """Stop once for each Ctrl-C, and die with the parent."""
-    parent, latest = os.getppid(), -_ECHO_SECONDS
+def _stop_once_for_each_ctrl_c() -> None:
+    latest = -_ECHO_SECONDS
 
     def interrupt(*_: object) -> None:
         nonlocal latest
@@ -168,10 +152,4 @@ def _follow_parent() -> None:
         if latest - previous > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_SECONDS)
-        os._exit(1)
-
     signal.signal(signal.SIGINT, interrupt)
-    threading.Thread(target=watch, daemon=True).start()

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import os
-import pickle
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 
 import pytest
 
-from accuracy.errors import ending_of
+from accuracy.child import Child, Ended
 from accuracy.pytest_plugin.messages import Answer, Request
 
 #: The seconds that loading torch and collecting a file may take, beyond the time for the test.
@@ -25,66 +19,37 @@ class SecondProcess:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._environment = config, dict(os.environ)
         self._seconds = config.getoption("accuracy_seconds")
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
 
     def ask(self, request: Request) -> Answer:
         """Its last answer. The time limit runs from its first, which says that it has begun."""
+        child = self._child = self._child or self._start()
+        child.send(request)
         answer, seconds = Answer(), _TO_START
+        deadline = time.monotonic() + seconds
         try:
-            pipe = self._pipe if self._child else self._start()
-            pipe.send_bytes(pickle.dumps(request))
-            deadline = time.monotonic() + seconds
-            while pipe.poll(max(deadline - time.monotonic(), 0)):
-                message = pickle.loads(pipe.recv_bytes())
-                if message is None:
-                    return answer
+            while (message := child.receive(deadline - time.monotonic())) is not None:
                 if message == "begun":
                     deadline = time.monotonic() + (seconds := self._seconds)
                 else:
                     answer = message
-            reason = f"it is too large to judge in {seconds:g} s; --accuracy-seconds allows more"
-        except (EOFError, OSError):
-            reason = f"the second run {self._ending()}"
-        self.close()
-        if answer.words or answer.audited:
-            return answer
-        return Answer("undecided", reason)
+        except Ended as ended:
+            self.close()
+            slow = f"it is too large to judge in {seconds:g} s; --accuracy-seconds allows more"
+            if not (answer.words or answer.audited):
+                return Answer("undecided", slow if ended.timed_out else str(ended))
+        return answer
 
-    def _start(self) -> Connection:
+    def _start(self) -> Child:
         self._scratch = tempfile.TemporaryDirectory(prefix="accuracy-", ignore_cleanup_errors=True)
-        self._log = Path(self._scratch.name, "log")
-        self._pipe, theirs = Pipe()
         given = self._config.invocation_params
-        code = (
-            f"import sys; sys.path[:] = {[str(x) for x in sys.path]!r}; "
-            f"from accuracy.pytest_plugin.second_run import main; main({theirs.fileno()})"
-        )
-        with self._log.open("wb") as log, theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-c", code],
-                cwd=given.dir,
-                env=self._environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-            )
-        self._pipe.send(([str(x) for x in given.args], self._scratch.name))
-        return self._pipe
-
-    def _ending(self) -> str:
-        if self._child is None:
-            return "could not be started"
-        with suppress(subprocess.TimeoutExpired):
-            status = self._child.wait(5)
-            said = self._log.read_text(errors="replace").strip().splitlines()[-1:]
-            return ": ".join([ending_of(status), *said * (status > 0)])
-        return "stopped answering"
+        main = "accuracy.pytest_plugin.second_run:main"
+        child = Child(main, "the second run", cwd=given.dir, env=self._environment)
+        child.send(([str(x) for x in given.args], self._scratch.name))
+        return child
 
     def close(self) -> None:
         if child := self._child:
             self._child = None
-            child.kill()
-            child.wait()
-            self._pipe.close()
+            child.close()
             self._scratch.cleanup()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import pickle
 import re
 import sys
 import warnings
@@ -21,6 +20,7 @@ from accuracy.analysis.disputes.audit import weaknesses
 from accuracy.analysis.disputes.ruling import UNDECIDED, rule
 from accuracy.analysis.disputes.sides import sides_of
 from accuracy.analysis.disputes.size import TooLarge
+from accuracy.child import requests
 from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.recording.script import Operand, Script, new_script, recording
 from accuracy.processwide import gradual_underflow
@@ -42,9 +42,8 @@ _MOST_STEPS, _EACH_LINE = 200_000, 3
 _REFERENCE = re.compile(r"(?<![a-z])(ref|expect|gold|baseline|true|target)", re.IGNORECASE)
 
 
-def main(descriptor: int) -> None:
-    pipe = Connection(descriptor)
-    args, scratch = pipe.recv()
+def main(pipe: Connection) -> None:
+    args, scratch = next(requests(pipe))
     shield = Shield(scratch)
     shield.install()
     plugin = SecondRun(pipe, shield, os.path.join(scratch, "tests"))
@@ -70,11 +69,7 @@ class SecondRun:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         """It never returns, so no plugin reports or stores anything."""
-        while True:
-            try:
-                request = pickle.loads(self.pipe.recv_bytes())
-            except EOFError:
-                os._exit(0)
+        for request in requests(self.pipe):
             try:
                 for answer in self._answers(session, request):
                     self.pipe.send(answer)
@@ -85,6 +80,7 @@ class SecondRun:
             gc.collect()
             torch.cuda.empty_cache()
             self.pipe.send(None)
+        os._exit(0)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:

@@ -6,6 +6,7 @@ precision of Arb and mpmath.
 """
 
 from accuracy.studies.cluster.client import Cluster
-from accuracy.studies.cluster.sandbox import Lost, Sandbox
+from accuracy.studies.cluster.keeper import Lost
+from accuracy.studies.cluster.sandbox import Sandbox
 
 __all__ = ["Cluster", "Lost", "Sandbox"]

@@ -18,15 +18,9 @@ from importlib import import_module
 from typing import Any, Self
 
 from accuracy.errors import AccuracyError, describe
+from accuracy.studies.cluster.keeper import Lost
 from accuracy.studies.cluster.packing import Inheriting, pack
-from accuracy.studies.cluster.sandbox import (
-    Lost,
-    Sandbox,
-    Terms,
-    call_twice,
-    end_session,
-    supervised,
-)
+from accuracy.studies.cluster.sandbox import Sandbox, Terms, call_twice, end_session, supervised
 
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 60

@@ -3,51 +3,29 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import pickle
-import signal
-import socket
-import subprocess
 import sys
-import tempfile
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from accuracy.child import Child, Ended
 from accuracy.errors import AccuracyError
-from accuracy.studies.cluster.child import NUMBER
+from accuracy.studies.cluster.keeper import Lost
 
-if TYPE_CHECKING:
-    import psutil
-
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from accuracy.studies.cluster.child import keep; keep(int(sys.argv[1]))"
-)
 # One thread each, so that the order of a sum depends on neither the machine nor the workers.
 _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
 _ONE_THREAD["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 _START_SECONDS = 600
-_POLL_SECONDS = 0.1
-# Finding a runner's descendants reads every process's entry, so it is done less often.
-_CENSUS_SECONDS = 1.0
-# Compilers keep what they build. A runner that has grown this much is replaced between calls.
-_MOST_GROWTH = 600 * 2**20
+# The keeper's time to end its runner. Were both killed at once, the runner might stay a zombie.
+_LEAVING_SECONDS = 2
 _LEAST_SHARE = 4 * 2**30
 # A shared cluster's worker frees a sandbox whose driver was killed after this long.
 _IDLE_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Lost:
-    """Stands for the result of a call whose process crashed, hung or ran out of memory."""
-
-    reason: str
-    timed_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,165 +49,55 @@ class Sandbox:
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self.timeout: float | None = None
-        self._closed = False
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._keeper: subprocess.Popen[bytes] | None = None
-        self._runner: psutil.Process | None = None
-        self._function: bytes | None = None
-        self._first_size = 0
+        #: Set from any thread, it ends the call in progress and refuses any more.
+        self.is_closed = False
+        self._keeper: Child | None = None
 
     def call(self, function: bytes, argument: bytes) -> bytes | Lost:
         """`function(argument)`, all three pickled. What the function raises is raised here."""
-        if self._closed:
-            raise AccuracyError("the cluster has been closed")
+        limits = self.timeout or math.inf, self.terms.memory_limit or _share(self.terms)
         try:
-            if self._runner is None:
-                self._start_runner()
-            self._log.truncate(0)
-            self._calls.send((None if function == self._function else function, argument))
-            if lost := self._watch():
-                self._stop_runner()
-                return lost
-            status, answer = self._calls.recv()
-        except (EOFError, OSError):
-            return Lost(f"the process {self._stop_runner()}")
-        self._function = function if status == "returned" else None
-        size = self._size(family=False)
-        self._first_size = self._first_size or size
-        if size > self._first_size + _MOST_GROWTH:
-            self._stop_runner()
+            outcome = self._started().ask(((function, argument), *limits), objection=self._refusal)
+        except Ended as ended:
+            return Lost(ended.reason)
+        if isinstance(outcome, Lost):
+            return outcome
+        status, answer = outcome
         if status == "raised":
             raise pickle.loads(answer)
         return answer
 
-    def _watch(self) -> Lost | None:
-        timeout, limit = self.timeout, self.terms.memory_limit or _share(self.terms)
-        started, census = time.monotonic(), _CENSUS_SECONDS
-        while not self._calls.poll(_POLL_SECONDS):
-            elapsed = time.monotonic() - started
-            if self._closed or not (self._runner and self._runner.is_running()):
-                raise EOFError  # a process that it forked holds the connection open
-            if timeout and elapsed > timeout:
-                return Lost(f"timed out after {timeout:g} s", timed_out=True)
-            if family := elapsed > census:
-                census = elapsed + _CENSUS_SECONDS
-            if self._size(family) > limit:
-                return Lost(f"ran out of memory (the limit is {limit / 2**30:.3g} GiB)")
-        return None
+    def _refusal(self) -> str | None:
+        return "the cluster has been closed" if self.is_closed else None
 
-    def _family(self) -> list[psutil.Process]:
-        import psutil
-
-        with suppress(psutil.Error):
-            return [self._runner, *self._runner.children(recursive=True)] if self._runner else []
-        return []
-
-    def _size(self, family: bool) -> int:
-        import psutil
-
-        total = 0
-        for process in self._family() if family else filter(None, [self._runner]):
-            with suppress(psutil.Error):
-                total += process.memory_info().rss
-        return total
-
-    def _start_keeper(self) -> None:
-        self._control, theirs = socket.socketpair()
+    def _started(self) -> Child:
         terms = self.terms
-        path = terms.path if terms.local else (*sys.path, *terms.path)
-        with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *path],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                env=os.environ | _ONE_THREAD,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # the driver decides what Ctrl-C stops
-            )
-        with Connection(os.dup(self._control.fileno())) as greeting:
-            greeting.send_bytes(terms.preload)
-            if not greeting.poll(_START_SECONDS):
-                raise TimeoutError
-            greeting.recv_bytes()
-
-    def _start_runner(self) -> None:
-        import psutil
-
         # The keeper may have been killed from outside, while it started or since.
         for _ in range(3):
+            if refusal := self._refusal():
+                raise AccuracyError(refusal)
+            if self._keeper and self._keeper.is_usable():
+                return self._keeper
+            self._keeper = Child(
+                "accuracy.studies.cluster.keeper:keep",
+                patience=_LEAVING_SECONDS,
+                path=terms.path if terms.local else (*sys.path, *terms.path),
+                env=os.environ | _ONE_THREAD,
+            )
             try:
-                if self._keeper is None and not self._closed:
-                    self._start_keeper()
-                self._calls, theirs = Pipe()
-                with theirs:
-                    socket.send_fds(self._control, [b"!"], [theirs.fileno()])
-                self._runner = psutil.Process(self._number())
-            except (EOFError, OSError, psutil.Error):
-                self._stop_keeper()
-            else:
-                self._function, self._first_size = None, 0
-                return
+                self._keeper.ask(terms.preload, _START_SECONDS, objection=self._refusal)
+                return self._keeper
+            except Ended as ended:
+                reason = str(ended)
         raise AccuracyError(
-            f"a worker's process cannot start ({self._last_words() or 'it was killed'}); check "
-            "that the workers have enough memory and this version of accuracy"
+            f"a worker's process cannot start ({reason}); check that the workers have enough "
+            "memory and this version of accuracy"
         )
 
-    def _number(self) -> int:
-        data = self._control.recv(NUMBER.size, socket.MSG_WAITALL)
-        if len(data) < NUMBER.size:
-            raise EOFError
-        return NUMBER.unpack(data)[0]
-
-    def _kill_family(self) -> None:
-        import psutil
-
-        for process in self._family():
-            with suppress(psutil.Error):
-                process.kill()
-
-    def _stop_runner(self) -> str:
-        """End the runner if it still lives, and say how it ended."""
-        self._kill_family()
-        self._runner = None
-        self._calls.close()
-        try:
-            status = self._number()
-        except (EOFError, OSError):
-            self._stop_keeper()
-            return "was killed"
-        if status >= 0:
-            return f"exited with status {status}"
-        if status == -signal.SIGKILL:
-            return "was killed, perhaps for lack of memory"
-        words = self._last_words() if status == -signal.SIGABRT else ""
-        names = {int(number): number.name for number in signal.Signals}
-        return f"crashed with {names.get(-status, f'signal {-status}')}{words and ': '}{words}"
-
-    def _stop_keeper(self) -> None:
-        if keeper := self._keeper:
-            self._keeper = None
-            keeper.kill()
-            keeper.wait()
-            self._control.close()
-
-    def _last_words(self) -> str:
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
-        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2].strip()
-
-    def interrupt(self) -> None:
-        """End the call in progress, from another thread, and refuse any more."""
-        self._closed = True
-        self._kill_family()
-        if self._runner is None and (keeper := self._keeper):
-            keeper.kill()
-
     def close(self) -> None:
-        self._closed = True
-        if self._runner:
-            self._stop_runner()
-        self._stop_keeper()
-        self._log.close()
+        self.is_closed = True
+        if self._keeper:
+            self._keeper.close()
 
 
 def call_twice(sandbox: Sandbox, argument: bytes, function: bytes) -> bytes | Lost:
@@ -269,7 +137,7 @@ def borrowed(terms: Terms) -> Iterator[Sandbox]:
     finally:
         with _lock:
             _busy.remove(sandbox)
-            if sandbox._closed:
+            if sandbox.is_closed:
                 sandbox.close()
             else:
                 timer = _idle[sandbox] = threading.Timer(_IDLE_SECONDS, _expire, [sandbox])
@@ -288,7 +156,7 @@ def end_session(session: str) -> None:
     with _lock:
         for sandbox in [each for each in (*_idle, *_busy) if each.terms.session == session]:
             if sandbox in _busy:
-                sandbox.interrupt()
+                sandbox.is_closed = True
             else:
                 _idle.pop(sandbox).cancel()
                 sandbox.close()
