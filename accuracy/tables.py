@@ -1,4 +1,4 @@
-"""The small text and HTML tables by which results show themselves."""
+"""The small text and HTML tables by which results show themselves, in which text stays text."""
 
 from __future__ import annotations
 
@@ -6,17 +6,28 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-# Control characters but tab and newline, the marks that reorder text, and lone surrogates.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+#: Control characters but tab and newline, the invisible marks that break or reorder text, and what
+#: UTF-8 or XML cannot hold.
+CONTROLS = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069"
+    "\ud800-\udfff\ufeff\ufffe\uffff]"
+)
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
 
-def printable(text: str) -> str:
+def printable(text: str, *, one_line: bool = False) -> str:
     r"""The text with whatever a terminal would obey written out as an escape.
 
     >>> print(printable("\x1b[2Jname"))
     \x1b[2Jname
     """
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    text = CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return text.replace("\n", r"\n") if one_line else text
+
+
+def inert(value: object) -> object:
+    """The value, with an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 def format_cell(value: object) -> str:
@@ -29,8 +40,7 @@ def format_cell(value: object) -> str:
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Columns aligned with spaces. No cell can steer a terminal, or start a row of its own."""
     lines = [
-        [printable(format_cell(value)).replace("\n", r"\n") for value in row]
-        for row in (header, *rows)
+        [printable(format_cell(value), one_line=True) for value in row] for row in (header, *rows)
     ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from xml.parsers import expat
 
 from accuracy.errors import AccuracyError
+from accuracy.tables import CONTROLS
 
 _MAX_TAG = 16 * 2**20
 _START = re.compile(r"\s*+(?:<\?xml[^>]*>\s*+)?(?:<!.{0,2000}?>\s*+){0,3}<testsuites?[\s>/]", re.S)
-# XML forbids these, but test runners write them.
-_CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _SEPARATOR = "=" * 70
 
 
@@ -40,7 +39,8 @@ class JUnitReader:
         fed, data = 0, b""
         try:
             for piece in pieces:
-                piece = _CONTROLS.sub("", piece.replace("\x1b", "#x1B"))
+                # XML forbids control characters, but test runners write them.
+                piece = CONTROLS.sub("", piece.replace("\x1b", "#x1B"))
                 data = (piece if fed else piece.lstrip()).encode()
                 self._parser.Parse(data)
                 fed += len(data)

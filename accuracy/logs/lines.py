@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from accuracy.errors import AccuracyError
 from accuracy.logs.numbering import Numbering
+from accuracy.tables import CONTROLS
 
 MAX_LINE = 128 * 2**20
 _BLOCK = 2**17
@@ -21,9 +22,6 @@ _ESCAPES = re.compile(
 # Colour codes whose escape character was lost or written out on the way.
 _SPELT_COLOURS = re.compile(
     r"(?:␛|\ufffd|\^\[|#x1B|\\x1b|\\u001b|\\033)\[[0-9;]{0,40}[mK]|\[\d\d?(?:;\d{1,3}){0,6}m"
-)
-_UNPRINTABLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffd]"
 )
 _ENTITY = re.compile(r"&(?:[a-z]{2,4}|#x?[0-9A-Fa-f]{1,6});")
 _MARKUP = re.compile(r"\*\*|`|\\(?=[][|*])|</?(?:code|pre|b|details|summary)>")
@@ -104,7 +102,7 @@ def clean(number: int, text: str) -> Line:
     if "&" in text:
         text = _ENTITY.sub(lambda found: html.unescape(found[0]).replace("\n", " "), text)
     if not text.isprintable():
-        text = _UNPRINTABLE.sub("", text)
+        text = CONTROLS.sub("", text)
     worker, start, raised, cells = "", 0, False, 0
     for _ in range(12):
         if not (prefix := _PREFIX.match(text, start)):

@@ -13,6 +13,7 @@ from accuracy.logs.junit import JUnitReader, is_junit
 from accuracy.logs.merging import FIGURES, Sightings
 from accuracy.logs.results import Failures, plural
 from accuracy.logs.scanner import Scanner
+from accuracy.tables import printable
 
 _PIECE = 2**18
 _MAX_NOTES = 20
@@ -67,7 +68,7 @@ def _scan(
     """Read what one path holds, and say what keeps it from showing that its tests passed."""
     doubts, passed = [], 0
     for name, pieces in documents:
-        source = name and _printable(name)
+        source = name and printable(name, one_line=True)
         start, pieces = with_start(pieces, 8192)
         text: Iterator[str | int] = pieces
         if is_junit(start):
@@ -119,9 +120,5 @@ def _read(paths: Iterable[tuple[str, Iterable[_Document]]], notes: list[str]) ->
         )
     if not failures:
         notes.insert(0, "The log holds no numerical failure in a known wording.")
-    texts = (tuple(map(_printable, each)) for each in (notes, doubts))
+    texts = (tuple(printable(x, one_line=True) for x in each) for each in (notes, doubts))
     return Failures(failures, reported or None, *texts)
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, overload
 
 from accuracy.gate import Gated
 from accuracy.logs.failure import Failure
-from accuracy.tables import html_table, text_table
+from accuracy.tables import html_table, inert, text_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +19,6 @@ _COLUMNS = (
     *("ref_distance", "torch_distance", "nmse", "sqnr_db", "cosine", "limit", "pattern", "line"),
 )
 _SHOWN_ROWS = 200
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclass(frozen=True)
@@ -143,9 +142,3 @@ class Failures(Sequence[Failure], Gated):
 def plural(count: int, noun: str) -> str:
     """The count with its noun: "1 failure", "2 failures"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def inert(value: object) -> object:
-    """The value, with an apostrophe before text that a spreadsheet would run as a formula."""
-    runs = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{value}" if runs else value

@@ -6,7 +6,6 @@ import csv
 import io
 import json
 import math
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,12 +15,10 @@ from xml.etree import ElementTree
 
 from accuracy.errors import AccuracyError
 from accuracy.studies.atomic import StrPath, as_path, replacing, require_writable
+from accuracy.tables import inert, printable
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -105,9 +102,7 @@ def csv_text(frame: pd.DataFrame) -> str:
     if any(frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     text = io.StringIO()
-    writer = csv.writer(text)
-    for row in (frame.columns, *_rows(frame)):
-        writer.writerow(f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for v in row)
+    csv.writer(text).writerows(map(inert, row) for row in (frame.columns, *_rows(frame)))
     return text.getvalue()
 
 
@@ -123,19 +118,15 @@ def json_text(frame: pd.DataFrame) -> str:
 
 def junit_text(name: str, checks: Iterable[Check]) -> str:
     """One test suite, in the dialect that pytest writes."""
-
-    def legal(text: str) -> str:
-        return _NOT_XML.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=name)
     counts: Counter[str] = Counter()
     for check in checks:
         counts[check.outcome] += 1
-        names = {"classname": legal(check.group), "name": legal(check.name)}
+        names = {"classname": printable(check.group), "name": printable(check.name)}
         case = ElementTree.SubElement(suite, "testcase", names)
         if check.outcome != "passed":
-            ElementTree.SubElement(case, check.outcome, message=legal(check.message))
+            ElementTree.SubElement(case, check.outcome, message=printable(check.message))
     totals = {
         "failures": counts["failure"],
         "errors": counts["error"],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from accuracy.display.plots.palette import FAINT, INK, LINE
+from accuracy.tables import printable
 
 WIDTH = 9.2  # inches, shown at 100 pixels each
 
@@ -40,7 +42,7 @@ def png(figure: Figure, dpi: int = 160) -> bytes:
 
 def plain(text: object, most: int = 200) -> str:
     """Someone's text as matplotlib will print it: on one line, cut short, and not as a formula."""
-    line = "".join(c if c.isprintable() else " " for c in str(text))
+    line = printable(re.sub(r"\s", " ", str(text)))
     if len(line) > most:
         line = f"{line[: most // 2]}…{line[-(most // 2) + 1 :]}"
     return line.replace("$", r"\$")

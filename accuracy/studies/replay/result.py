@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, overload
 from torch.utils._pytree import tree_leaves
 
 from accuracy.logs import Failure
-from accuracy.logs.results import inert, plural
-from accuracy.tables import html_table, printable, text_table
+from accuracy.logs.results import plural
+from accuracy.tables import html_table, inert, printable, text_table
 from accuracy.verdict.results import Comparison
 from accuracy.words import FAULTY
 
