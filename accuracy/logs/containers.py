@@ -5,7 +5,6 @@ from __future__ import annotations
 import bz2
 import gzip
 import io
-import itertools
 import lzma
 import os
 import shutil
@@ -15,6 +14,8 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,14 +26,13 @@ from accuracy.errors import AccuracyError, describe
 MAX_UNPACKED = 2 * 2**30
 _MAX_DEPTH = 4
 _CHUNK = 2**18
-_HEAD = 512
 
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+# Files are known by their first bytes, since standard input and many downloads have no ending.
+_COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\x00": lzma.open,
 }
-_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _NOT_TEXT = {
     b"\x89PNG": "an image",
     b"\xff\xd8\xff": "an image",
@@ -52,22 +52,18 @@ class Unpacker:
 
     def __init__(self, notes: list[str]) -> None:
         self._notes = notes
-        self._unpacked = 0
+        self._room = MAX_UNPACKED
 
     def documents(self, path: str | os.PathLike[str]) -> Iterator[Document]:
         """Every text under `path`. Each must be used up before the next is asked for."""
         name = os.fsdecode(path)
-        if name == "-":
-            if hasattr(sys.stdin, "buffer"):
-                yield from self._open("<stdin>", sys.stdin.buffer)
-            else:
-                yield "<stdin>", iter(lambda: sys.stdin.read(_CHUNK), "")
-            return
         if "\n" in name or "\0" in name or not name:
             raise AccuracyError("read_log takes a path; for the text of a log use parse_log")
         place = Path(os.path.expanduser(name))
         try:
-            if place.is_dir():
+            if name == "-":
+                yield from self._open("<stdin>", _standard_input())
+            elif place.is_dir():
                 yield from self._folder(place)
             else:
                 with place.open("rb") as stream:
@@ -89,33 +85,36 @@ class Unpacker:
                     self._skip(str(path), error)
 
     def _open(
-        self, name: str, stream: IO[bytes], depth: int = 0, named: bool = True
+        self, name: str, stream: Any, depth: int = 0, named: bool = True
     ) -> Iterator[Document]:
         """`named` says that the user asked for this very file, so passing over it is an error."""
         if depth > _MAX_DEPTH:
             raise AccuracyError(f"{name} is packed over {_MAX_DEPTH} levels deep; unpack it first")
-        rewinds = depth == 0 and stream.seekable() and stream.tell() == 0
         try:
-            head = stream.read(_HEAD)
-            whole: Any = _Rejoined(head, stream, self._count if depth else None, name)
-            decompress = _by_prefix(_DECOMPRESSORS, head)
+            head = stream.peek(tarfile.BLOCKSIZE)
             if kind := _by_prefix(_NOT_TEXT, head):
                 if named:
                     raise AccuracyError(f"{name} is {kind}; give the log as text, .gz or .zip")
-            elif head.startswith(_ZIP):
-                yield from self._zip(name, stream if rewinds else whole, rewinds, depth)
-            elif decompress:
-                if rewinds:
-                    self._measure(name, stream, decompress)
-                    stream.seek(len(head))
-                yield from self._open(name, decompress(whole), depth + 1, named)
+            elif decompress := _by_prefix(_COMPRESSED, head):
+                with _rewindable(stream, depth) as file:
+                    # Unpacking is far quicker than reading, so a dry run makes a refusal quick.
+                    dry_run = decompress(file)
+                    with suppress(*_DAMAGE):  # which reading meets again, and reports
+                        dry_run.seek(self._room + 1)
+                    self._charge(name, dry_run.tell())
+                    file.seek(0)
+                    yield from self._open(name, decompress(file), depth + 1, named)
+            elif head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+                with _rewindable(stream, depth) as file, zipfile.ZipFile(file) as zipped:
+                    yield from self._zip(name, zipped, depth)
             elif head[257:263] in (b"ustar\0", b"ustar "):
-                with tarfile.open(fileobj=whole, mode="r|") as archive:
-                    for entry in archive:
-                        if entry.isfile() and (member := archive.extractfile(entry)):
-                            yield from self._open(f"{name}/{entry.name}", member, depth + 1, False)
+                with tarfile.open(fileobj=stream, mode="r|") as archive:
+                    for entry in filter(tarfile.TarInfo.isfile, archive):
+                        self._charge(name, entry.size)
+                        member = archive.extractfile(entry)
+                        yield from self._open(f"{name}/{entry.name}", member, depth + 1, False)
             else:
-                yield name, self._decode(name, whole)
+                yield name, self._text(name, stream)
         except _DAMAGE as error:
             if named and not isinstance(error, tarfile.TarError):
                 raise AccuracyError(
@@ -123,88 +122,57 @@ class Unpacker:
                 ) from error
             self._skip(name, error)
 
-    def _zip(self, name: str, stream: IO[bytes], rewinds: bool, depth: int) -> Iterator[Document]:
-        if not rewinds:  # A zip's directory is at its end.
-            with tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(stream, copy)
-                yield from self._zip(name, copy, True, depth)
-            return
-        with zipfile.ZipFile(stream) as archive:
-            entries = [entry for entry in archive.infolist() if not entry.is_dir()]
-            _check_size(name, self._unpacked + sum(entry.file_size for entry in entries))
-            for entry in entries:
-                label = f"{name}/{entry.filename}"
-                try:
-                    member = archive.open(entry)
-                except (RuntimeError, ValueError, *_DAMAGE) as error:  # Encrypted, for one.
-                    self._skip(label, error)
-                    continue
-                with member:
-                    yield from self._open(label, member, depth + 1, False)
+    def _zip(self, name: str, archive: zipfile.ZipFile, depth: int) -> Iterator[Document]:
+        self._charge(name, sum(entry.file_size for entry in archive.infolist()))
+        for entry in archive.infolist():
+            label = f"{name}/{entry.filename}"
+            try:
+                member = archive.open(entry)
+            except (RuntimeError, ValueError, *_DAMAGE) as error:  # Encrypted, for one.
+                self._skip(label, error)
+            else:
+                yield from self._open(label, member, depth + 1, False)
 
-    def _measure(self, name: str, stream: IO[bytes], decompress: Callable[[Any], Any]) -> None:
-        """Unpacking is far quicker than reading, so a dry run makes the refusal quick."""
-        stream.seek(0)
-        size, unpacked = self._unpacked, decompress(stream)
-        try:
-            while block := unpacked.read(_CHUNK):
-                size += len(block)
-                _check_size(name, size)
-        except _DAMAGE:
-            return  # Reading meets the same damage and reports it.
-
-    def _decode(self, name: str, stream: IO[bytes]) -> Iterator[str]:
+    def _text(self, name: str, stream: Any) -> Iterator[str]:
         """UTF-8, or what a byte order mark says, as PowerShell's does."""
         text = webencodings.IncrementalDecoder("utf-8", errors="ignore")
         decoder = io.IncrementalNewlineDecoder(text, translate=True)
         try:
-            while block := stream.read(_CHUNK):
-                yield decoder.decode(block)
+            # read1 hands over what was unpacked before a damaged part, which read would drop.
+            yield from map(decoder.decode, iter(partial(stream.read1, _CHUNK), b""))
         except _DAMAGE as error:
             self._notes.append(f"{name} is damaged and was read only in part ({describe(error)}).")
         yield decoder.decode(b"", final=True)
 
-    def _count(self, name: str, size: int) -> None:
-        self._unpacked += size
-        _check_size(name, self._unpacked)
+    def _charge(self, name: str, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise AccuracyError(
+                f"{name} unpacks to over {MAX_UNPACKED / 2**30:g} GiB, the limit; "
+                "unpack it yourself and give the plain files"
+            )
 
     def _skip(self, name: str, error: Exception) -> None:
         self._notes.append(f"{name} could not be read ({describe(error)}).")
 
 
-class _Rejoined(io.RawIOBase):
-    """A stream with its first bytes put back."""
-
-    def __init__(
-        self, head: bytes, rest: IO[bytes], count: Callable[[str, int], None] | None, name: str
-    ) -> None:
-        # read1 hands over what was unpacked before a damaged part, which read would drop.
-        self._head, self._read = head, getattr(rest, "read1", rest.read)
-        self._count, self._name = count, name
-
-    def read(self, size: int = _CHUNK) -> bytes:
-        block, self._head = self._head[:size], self._head[size:]
-        block = block or self._read(size)
-        if self._count:
-            self._count(self._name, len(block))
-        return block
+def _standard_input() -> IO[bytes]:
+    """A program may have put text or bytes that it holds in its place."""
+    stream: Any = getattr(sys.stdin, "buffer", None) or io.BytesIO(sys.stdin.read().encode())
+    return stream if hasattr(stream, "peek") else io.BufferedReader(io.BytesIO(stream.read()))
 
 
-def with_start(pieces: Iterator[str], length: int) -> tuple[str, Iterator[str]]:
-    """At least `length` leading characters, and the whole text again."""
-    start = ""
-    while len(start) < length and (piece := next(pieces, None)) is not None:
-        start += piece
-    return start, itertools.chain([start], pieces)
+@contextmanager
+def _rewindable(stream: IO[bytes], depth: int) -> Iterator[IO[bytes]]:
+    """A file as it is; a copy of a pipe, or of an archive's member."""
+    if depth == 0 and stream.seekable() and stream.tell() == 0:
+        yield stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy
 
 
 def _by_prefix(table: dict[bytes, Any], head: bytes) -> Any:
     return next((value for prefix, value in table.items() if head.startswith(prefix)), None)
-
-
-def _check_size(name: str, size: int) -> None:
-    if size > MAX_UNPACKED:
-        raise AccuracyError(
-            f"{name} unpacks to over {MAX_UNPACKED / 2**30:g} GiB, the limit; "
-            "unpack it yourself and give the plain files"
-        )

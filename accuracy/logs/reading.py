@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 
 from accuracy.errors import AccuracyError
-from accuracy.logs.containers import Unpacker, with_start
+from accuracy.logs.containers import Unpacker
 from accuracy.logs.jsontext import is_json, unfold
 from accuracy.logs.junit import JUnitReader, is_junit
 from accuracy.logs.merging import FIGURES, Sightings
@@ -16,6 +17,8 @@ from accuracy.logs.scanner import Scanner
 from accuracy.tables import printable
 
 _PIECE = 2**18
+# So many characters show whether a text is XML or JSON.
+_START = 8192
 _MAX_NOTES = 20
 
 _Document = tuple[str | None, Iterator[str]]
@@ -69,7 +72,10 @@ def _scan(
     doubts, passed = [], 0
     for name, pieces in documents:
         source = name and printable(name, one_line=True)
-        start, pieces = with_start(pieces, 8192)
+        start = ""
+        while len(start) < _START and (piece := next(pieces, None)) is not None:
+            start += piece
+        pieces = itertools.chain([start], pieces)
         text: Iterator[str | int] = pieces
         if is_junit(start):
             text = JUnitReader(source or "the log", notes).read(pieces)
