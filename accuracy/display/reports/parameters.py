@@ -1,26 +1,51 @@
 """Parameter values as people type them, read as the type of the notebook's own default.
 
-YAML's own guesses are not used: they make `1e-3` a string, `no` a boolean and `010` eight.
+PyYAML builds the lists and mappings, and leaves every scalar as text. Its own guesses would make
+`1e-3` a string, `no` a boolean, `010` eight and the version `1.10` a number.
 """
 
 from __future__ import annotations
 
+import json
+from configparser import ConfigParser
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
 from accuracy.errors import AccuracyError
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NOTHING = ("null", "none", "~", "")
+_WORDS = {"true": True, "false": False} | dict.fromkeys(("null", "none", "~", ""))
 _MOST_BYTES = 2**20
-_MOST_VALUES = 100_000
+# Aliases can make a short file expand without end.
+_MOST_TOKENS = 10**6
 
 
 class _Quoted(str):
     """Text that was written in quotes, and so is no number unless the default is one."""
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Of YAML's guesses it keeps only the merge key, `<<`."""
+
+    yaml_implicit_resolvers: ClassVar = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML would let the last of two equal keys win."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                line = key.start_mark.line + 1
+                raise AccuracyError(f"the YAML gives {key.value} again on line {line}; keep one")
+            seen.add(str(key.value))
+        return node
+
+
+_TextLoader.add_constructor(
+    _TextLoader.DEFAULT_SCALAR_TAG, lambda _, node: (_Quoted if node.style else str)(node.value)
+)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -75,19 +100,15 @@ def convert(value: Any, default: Any, name: str) -> Any:
         raise AccuracyError(f"parameter {name} takes one value; to try several, use a grid")
     if isinstance(default, str):
         return str(value)
-    word = value.strip().lower()
     if isinstance(default, bool):
-        if word not in (*_BOOLEANS, "0", "1"):
+        if (truth := ConfigParser.BOOLEAN_STATES.get(value.strip().lower())) is None:
             raise AccuracyError(f"parameter {name} takes true or false, not {value!r}")
-        return _BOOLEANS.get(word, word == "1")
-    number = _guess(word)
-    if number is None:
-        return None
+        return truth
+    number = _guess(str(value))
     if isinstance(number, str | bool):
         raise AccuracyError(f"parameter {name} takes a number such as {default}, not {value!r}")
-    if isinstance(default, float):
-        return float(number)
-    return int(number) if isinstance(number, float) and number.is_integer() else number
+    is_whole = isinstance(number, float) and number.is_integer()
+    return type(default)(number) if is_whole or isinstance(number, int) else number
 
 
 def _unquote(item: str) -> str:
@@ -100,13 +121,10 @@ def _guess(value: Any) -> Any:
         return [_guess(item) for item in value]
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
-    if isinstance(value, _Quoted):
-        return str(value)
-    word = value.strip().lower()
-    if word in _NOTHING:
-        return None
-    if word in ("true", "false"):
-        return _BOOLEANS[word]
+    if type(value) is not str:  # it was quoted, or has a tag
+        return str(value) if isinstance(value, _Quoted) else value
+    if (word := value.strip().lower()) in _WORDS:
+        return _WORDS[word]
     for number in (int, float):
         with suppress(ValueError):
             return number(word.replace(".inf", "inf").replace(".nan", "nan"))
@@ -114,33 +132,12 @@ def _guess(value: Any) -> Any:
 
 
 def _parse(source: bytes | str, where: str) -> Any:
-    count = 0
-
-    def build(node: yaml.Node) -> Any:
-        nonlocal count
-        if (count := count + 1) > _MOST_VALUES:
-            raise AccuracyError(f"{where} expands to over {_MOST_VALUES:,} values; use fewer")
-        if isinstance(node, yaml.ScalarNode):
-            return _Quoted(node.value) if node.style else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [build(item) for item in node.value]
-        merged, own = {}, {}
-        for key, item in node.value:
-            name, value = str(build(key)), build(item)
-            if name in own:
-                line = key.start_mark.line + 1
-                raise AccuracyError(f"{where} gives {name} again on line {line}; keep one")
-            if name == "<<":
-                for part in reversed(value if isinstance(value, list) else [value]):
-                    merged.update(part)
-            else:
-                own[name] = value
-        return merged | own
-
     try:
-        root = yaml.compose(source, Loader=yaml.SafeLoader)
-        return build(root) if root else None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        found = yaml.load(source, _TextLoader)
+        if any(islice(json.JSONEncoder().iterencode(found), _MOST_TOKENS, None)):
+            raise AccuracyError(f"{where} expands to too many values; use fewer aliases")
+        return found
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError, LookupError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         place = f" on line {mark.line + 1}" if mark else ""
