@@ -106,6 +106,25 @@ def test_the_command_line_overrides_a_report_which_overrides_the_file(notebook, 
 
 
 @pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("{name: 1.10, count: 010, atol: 1e-3}", {"name": "1.10", "count": 10, "atol": 0.001}),
+        ("{name: no, fast: no, extra: no}", {"name": "no", "fast": False, "extra": "no"}),
+        ("{atol: .inf, count: none, fast: 'On'}", {"atol": 1e999, "count": None, "fast": True}),
+        ("extra: [010, '010', 1.0, ~, 12:30]", {"extra": [10, "010", 1.0, None, "12:30"]}),
+        (
+            "extra: {a: &a {x: 1}, b: {<<: *a, y: 2}}",
+            {"extra": {"a": {"x": 1}, "b": {"x": 1, "y": 2}}},
+        ),
+    ],
+)
+def test_yaml_is_read_as_it_was_meant(notebook, tmp_path, text, values):
+    (tmp_path / "a.yaml").write_text(text)
+    (job,) = plan([notebook], Settings(), tmp_path / "a.yaml")
+    assert repr(job.parameters) == repr(values)
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("name: a\nname: b\n", "again on line 2"),
@@ -114,6 +133,11 @@ def test_the_command_line_overrides_a_report_which_overrides_the_file(notebook, 
         ("", "sets nothing"),
         ("reports:\n  - grid: {}\n", "needs a line 'notebook"),
         ("a: &a [*a]\n", "not valid YAML"),
+        ("extra: !!python/name:os.getcwd\n", "not valid YAML on line 1"),
+        (
+            "".join(f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9 if n else 1}]\n" for n in range(12)),
+            "expands to too many values",
+        ),
     ],
 )
 def test_a_bad_yaml_file_is_explained(notebook, tmp_path, text, message):

@@ -67,6 +67,7 @@ SAVED = {
     "xz": lambda text: lzma.compress(text.encode()),
     "tar.gz": lambda text: tarred(text.encode()),
     "GitHub's zip": lambda text: zipped({"0_job.txt": text, "job/4_Run tests.txt": text}),
+    "zip in a tar": lambda text: tarred(zipped({"job/": "", "a.gz": gzip.compress(text.encode())})),
     "zip in a zip": lambda text: zipped({"a.zip": zipped({"a.txt": text}), "b.png": b"\x89PNG"}),
 }
 
@@ -130,6 +131,14 @@ def test_standard_input_is_read_without_loading_torch(sample_log):
     assert printed.split() == [b"8", b"False"]
 
 
+@pytest.mark.parametrize("form", ["PowerShell", "GitHub's zip", "tar.gz"])
+def test_a_stream_in_the_place_of_standard_input_is_read(monkeypatch, sample_log, records, form):
+    plain = records(parse_log(sample_log))
+    for stream in (io.TextIOWrapper(io.BytesIO(SAVED[form](sample_log))), io.StringIO(sample_log)):
+        monkeypatch.setattr(sys, "stdin", stream)
+        assert records(read_log("-")) == plain
+
+
 def test_a_download_that_broke_off_is_read_as_far_as_it_goes(tmp_path, sample_log):
     packed = gzip.compress((sample_log + "".join(map(str, range(50_000)))).encode())
     (tmp_path / "log.gz").write_bytes(packed[:-5000])
@@ -161,7 +170,15 @@ def test_text_and_paths_are_not_confused(tmp_path):
         parse_log(tmp_path)
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, lambda data: zipped({"a.txt": data})])
+@pytest.mark.parametrize(
+    "pack",
+    [
+        *(gzip.compress, bz2.compress, lzma.compress, tarred),
+        lambda data: zipped({"a.txt": data}),
+        lambda data: zipped({f"{n}.gz": gzip.compress(data[n::4]) for n in range(4)}),
+        lambda data: zipped({f"{n}.gz": gzip.compress(data[n::4])[:-9] for n in range(4)}),
+    ],
+)
 def test_an_archive_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch, pack):
     monkeypatch.setattr(containers, "MAX_UNPACKED", 2**20)
     (tmp_path / "log").write_bytes(pack(b"\n" * 2**21))
@@ -215,15 +232,22 @@ def test_a_mangled_log_never_raises_and_its_report_stays_printable(sample_log, s
     assert not any(char < " " for char in repr(failures).replace("\n", ""))
 
 
+@pytest.mark.parametrize("form", ["gz", "bz2", "xz", "tar.gz", "GitHub's zip"])
+@pytest.mark.parametrize("damage", [lambda x: x[: len(x) // 2], lambda x: x[:99] + x[120:]])
+def test_a_damaged_archive_beside_a_passing_log_is_named_and_fails(
+    tmp_path, sample_log, form, damage
+):
+    (tmp_path / "good.log").write_text("=== 3 passed in 0.1s ===\n")
+    assert read_log(tmp_path).ok
+    (tmp_path / "broken").write_bytes(damage(SAVED[form](sample_log)))
+    failures = read_log(tmp_path)
+    assert not failures.ok
+    assert any("broken" in note for note in failures.notes)
+
+
 @settings(max_examples=60)
-@given(st.sampled_from(sorted(SAVED)), st.integers(0, 600), st.binary(min_size=1, max_size=8))
-def test_a_mangled_file_is_read_or_refused(tmp_path, sample_log, form, start, noise):
-    data = SAVED[form](sample_log)
-    (tmp_path / "log").write_bytes(data[:start] + noise + data[start + len(noise) :])
-    try:
-        failures = read_log(tmp_path / "log")
-    except AccuracyError:
-        assert data.startswith((b"\x1f\x8b", b"BZh", b"\xfd7z", b"PK")), "text is never refused"
-    else:
-        assert failures or failures.notes
-        assert len(failures) <= 2 * len(parse_log(sample_log)), "damage invents no failure"
+@given(st.sampled_from(["BOM", "CR"]), st.integers(4, 600), st.binary(min_size=1, max_size=8))
+def test_noise_before_the_failures_costs_none(tmp_path, sample_log, records, form, start, noise):
+    data = SAVED[form]("collecting ...\n" * 50 + sample_log)
+    (tmp_path / "log").write_bytes(data[:start] + noise + data[start:])
+    assert records(read_log(tmp_path / "log")) == records(parse_log(sample_log))

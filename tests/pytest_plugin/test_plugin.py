@@ -42,7 +42,8 @@ def red(tmp_path_factory):
 def test_each_red_test_gets_its_words(red):
     output, sections = red
     found = {name: re.match(r"[a-z ]*", text)[0] for name, text in sections.items()}
-    assert len(found) >= 45
+    assert "passed" not in output.splitlines()[-1]
+    assert f"{len(found)} failed" in output.splitlines()[-1]
     assert found == {name: WORDS[name.split("_")[1]] for name in found}
     assert re.search(r"test_it.py::test_actual_tanh_gelu +actual is at fault", output)
 
