@@ -10,10 +10,11 @@ import torch
 
 from accuracy.causes import explain_case
 from accuracy.causes.case import Case
-from accuracy.causes.elements import Elements, flat_real, same
+from accuracy.causes.elements import PLAIN, Elements, flat_real, same
 from accuracy.floats import format_of
+from accuracy.floats.dtypes import is_integer
 from accuracy.metrics import summarize
-from accuracy.metrics.pairs import Pairs, is_integer, outputs, pair
+from accuracy.metrics.pairs import Pairs, outputs, pair
 from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Cause
 
@@ -77,7 +78,8 @@ def _elements(pairs: Pairs) -> Elements:
 
     actual, truth, fmt = flat(pairs.actual), flat(pairs.value), pairs.format
     if fmt is not None and not is_integer(pairs.value.dtype):
-        fmt = min(fmt, format_of(pairs.value.dtype), key=lambda fmt: fmt.bits)
+        theirs = format_of(pairs.value.dtype)
+        fmt = theirs if fmt.holds(theirs) else fmt
     zeros = torch.zeros_like(truth)
     residual = zeros if pairs.residual is None else flat(pairs.residual)
     known = torch.ones_like(truth, dtype=torch.bool)
@@ -86,5 +88,5 @@ def _elements(pairs: Pairs) -> Elements:
     found = Elements(actual, truth, residual, zeros.masked_fill(~known, torch.inf), known, fmt)
     differs = known & ~same(found.round(actual), found.rounded)
     # With no budget to go by, a few ULP are taken to be innocent, unless there is nothing worse.
-    large = differs & (found.size > (12 if fmt else 0))
+    large = differs & (found.size > (PLAIN if fmt else 0))
     return replace(found, bad=large if large.any() else differs)

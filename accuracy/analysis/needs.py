@@ -10,9 +10,10 @@ from torch import Tensor
 
 from accuracy.budget.widths import Widths
 from accuracy.floats import format_of
+from accuracy.floats.dtypes import is_wider
 from accuracy.floats.numerics import FAST_TENSOR_CORES, NAMED, TENSOR_CORES, Numerics
 from accuracy.oracle.program import Program
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, has_trait
 
 _HALVES = ("float16", "bfloat16")
 _NARROW_SUMS = [Numerics(accumulator=half) for half in _HALVES]
@@ -53,7 +54,7 @@ def least_numerics(
 def _shortcuts(program: Program) -> Iterator[Numerics]:
     """Those that hardware offers and that bear on the program, alone and then in pairs."""
     widths = Widths(program, program)
-    products = [step for step in program.steps if (rule := find_rule(step.op)) and rule.product]
+    products = [step for step in program.steps if has_trait(step, Trait.PRODUCT)]
     found = [Numerics(subnormals="flush"), Numerics(functions="fast")]
     if products:
         yield Numerics(accumulator=TENSOR_CORES)
@@ -69,6 +70,6 @@ def _returned_in(program: Program, outputs: Sequence[Tensor]) -> str | None:
     """The dtype of an output that is narrower than `fn`'s, which nothing else can allow."""
     for ref, output in zip(program.outputs, outputs, strict=True):
         floats = output.is_floating_point() and ref.dtype.is_floating_point
-        if floats and output.itemsize < ref.dtype.itemsize:
+        if floats and is_wider(ref.dtype, output.dtype):
             return format_of(output.dtype).name
     return None

@@ -17,19 +17,18 @@ from torch.autograd.function import Function, FunctionCtx
 
 from accuracy import internals
 from accuracy.errors import AccuracyError
-from accuracy.oracle.program import Program, Ref, Step, Written, tensors_of
+from accuracy.oracle.program import Ref, Step, tensors_of
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.recorder import record
-from accuracy.oracle.rules import is_decision
-
-_FLAT = ("aten.sign", "aten.sgn", "aten.heaviside")
+from accuracy.oracle.recording.result import Recording, Written
+from accuracy.oracle.rules import Trait, has_trait, is_decision
 
 
 @dataclass(frozen=True)
 class Forward:
     """One call of a Function's forward."""
 
-    program: Program
+    program: Recording
     #: The places of the results that it marks as having no gradient.
     constant: frozenset[int]
 
@@ -106,18 +105,19 @@ def _recorded(kind: type[Function], args: Any, kwargs: Any, casts: str) -> Forwa
     return Forward(program, frozenset(constant))
 
 
-def _is_identity(program: Program) -> bool:
+def _is_identity(program: Recording) -> bool:
     shapes = {ref.shape for ref in program.inputs}
-    keeps_order = all(x.moves and (x.pointwise or x.name == "aten.reshape") for x in program.steps)
+    keeps_order = all(has_trait(x, Trait.RESHAPES) for x in program.steps)
     return keeps_order and all(ref.shape in shapes for ref in program.outputs)
 
 
-def _is_cut(program: Program, source: Ref) -> bool:
+def _is_cut(program: Recording, source: Ref) -> bool:
     """Whether it reaches the result through decisions alone, as in a straight-through estimator."""
     reached, smoothly = {source}, {source}
     for step in program.steps:
         if not reached.isdisjoint(step.operands):
             reached.update(step.outputs)
-        if not (smoothly.isdisjoint(step.operands) or is_decision(step) or step.name in _FLAT):
+        is_flat = is_decision(step) or has_trait(step, Trait.STEPPED)
+        if not (is_flat or smoothly.isdisjoint(step.operands)):
             smoothly.update(ref for ref in step.outputs if not ref.is_discrete)
     return smoothly.isdisjoint(program.outputs) and not reached.isdisjoint(program.outputs)

@@ -13,7 +13,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from accuracy import internals
 from accuracy.backends import devices, dumps
@@ -27,6 +26,7 @@ from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.arrays import as_tensor
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
+from accuracy.oracle.recording.result import Recording
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.processwide import shared
 
@@ -104,7 +104,7 @@ class Backend:
                 output = _as_tensors(inner(*positional))
             keywords = dict(zip(names, positional[len(inputs) :], strict=True))
             output = with_writes(output, positional[: len(inputs)], keywords, written)
-            return pytree.tree_map_only(Tensor, lambda t: t.to(home), output) if away else output
+            return internals.tree_map_only(Tensor, lambda t: t.to(home), output) if away else output
 
         examples = arguments(inputs, kwargs)
         with self._surroundings(away):
@@ -117,7 +117,7 @@ class Backend:
             return Prepared(call)
         record_inner = inner.record
 
-        def record_own(inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Program:
+        def record_own(inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Recording:
             assert record_inner
             positional = arguments(inputs, kwargs)
             with self._surroundings(away):
@@ -176,7 +176,7 @@ class Run:
     #: The type of device whose arithmetic it had; empty for a result that may be from anywhere.
     device: str = "cpu"
     #: Gives the steps that it really ran, if it chose their dtypes itself, as autocast does.
-    own_program: Callable[[], Program] | None = None
+    own_program: Callable[[], Recording] | None = None
     #: Runs it again under the recorder, which sees into a backend that is itself torch code.
     record_again: Callable[[], Program] | None = None
     inner_tensors: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None
@@ -191,7 +191,7 @@ class Ready:
     backend: Backend
     fn: Callable[..., Any]
     #: The recording of `fn`, which says what it writes to.
-    program: Program | None
+    program: Recording | None
     prepared: Prepared | Run  # a Run where preparing failed
 
     def run(self, inputs: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Run:
@@ -212,7 +212,7 @@ class Ready:
                     torch.cuda.synchronize(device)  # so that a kernel's fault is raised here
                 return output
 
-        def record_again() -> Program:
+        def record_again() -> Recording:
             with _untouched(self.backend, self.fn, self.program, (inputs, kwargs)):
                 return record(lambda *args, **kw: prepared.call(args, kw, ()), inputs, kwargs)
 
@@ -245,7 +245,7 @@ def prepare_backend(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
-    program: Program | None = None,
+    program: Recording | None = None,
 ) -> Ready:
     """Trace or compile on copies of the inputs.
 
@@ -270,7 +270,7 @@ def run_backend(
     fn: Callable[..., Any],
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
-    program: Program | None = None,
+    program: Recording | None = None,
 ) -> Run:
     """Prepare and run once.
 
@@ -282,7 +282,7 @@ def run_backend(
 
 
 @contextmanager
-def _untouched(backend: Backend, fn: Any, program: Program | None, inputs: Any) -> Iterator[None]:
+def _untouched(backend: Backend, fn: Any, program: Recording | None, inputs: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(isolated(fn, program.mutated if program else (), inputs=inputs))
         if isinstance(backend.given, nn.Module):
@@ -293,7 +293,7 @@ def _untouched(backend: Backend, fn: Any, program: Program | None, inputs: Any) 
 def _map_once(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """A tensor that is both returned and written stays one tensor."""
     changed = {key: change(x) for key, x in {id(x): x for x in tensors_of(tree)}.items()}
-    return pytree.tree_map_only(Tensor, lambda x: changed[id(x)], tree)
+    return internals.tree_map_only(Tensor, lambda x: changed[id(x)], tree)
 
 
 def _kept(tensor: Tensor) -> Tensor:
@@ -318,4 +318,4 @@ def _excuse(error: BaseException) -> Run:
 def _as_tensors(output: Any) -> Any:
     if any(tensor.is_meta for tensor in tensors_of(output)):
         raise Failed("it returned a meta tensor, which has no values")
-    return with_values(pytree.tree_map_only((np.ndarray, np.generic), as_tensor, output))
+    return with_values(internals.tree_map_only((np.ndarray, np.generic), as_tensor, output))

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from accuracy.budget.noisy import REACH
 from accuracy.oracle.program import Program, Ref, Step, collect, substitute
+from accuracy.oracle.rules import Trait, has_trait
 
 T = TypeVar("T")
 #: Each doubles the work. A scale, a zero point and the codes are three.
@@ -85,12 +86,12 @@ def _owners(program: Program, decision: Step, device: torch.device) -> Owners | 
 def _recodes(step: Step, read: Sequence[Ref]) -> bool:
     """Whether it reads each value's bits, or looks each code up in a table."""
     in_place = all(ref.shape == step.outputs[0].shape for ref in read)
-    looks_up = step.name == "aten.index" and step.operands[0] not in read
-    return in_place and (looks_up or step.op is torch.ops.aten.view.dtype)
+    looks_up = has_trait(step, Trait.LOOKS_UP) and step.operands[0] not in read
+    return in_place and (looks_up or has_trait(step, Trait.READS_BITS))
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class Variant:
     """An output when some decisions are flipped, with a last dimension for real components."""
 
     flipped: tuple[Step, ...]
@@ -99,13 +100,13 @@ class Candidate:
 
 
 def followed(
-    candidates: Sequence[Candidate], owners: Mapping[Step, Tensor], actual: Tensor, unit: float
+    candidates: Sequence[Variant], owners: Mapping[Step, Tensor], actual: Tensor, unit: float
 ) -> tuple[Tensor, Tensor]:
     """The values and deviations of the way nearest to `actual`, whose last rounding has the
     relative size `unit`. Decisions are read in order, each from all the elements that hang on it.
     """
 
-    def cost(x: Candidate) -> Tensor:
+    def cost(x: Variant) -> Tensor:
         scores = (actual - x.value) / x.deviation.maximum(x.value.abs() * unit)
         scores = scores.abs_().nan_to_num_(torch.inf, torch.inf).masked_fill_(actual == x.value, 0)
         return scores.amax(-1).clamp_(max=2 * REACH).square_()

@@ -14,15 +14,14 @@ from accuracy.budget.arithmetic import BudgetMath, components
 from accuracy.budget.elementwise import ELEMENTARY, flip
 from accuracy.budget.noisy import Error, Noisy, finite, rounding
 from accuracy.budget.probes import response
+from accuracy.floats.dtypes import as_double
 from accuracy.oracle.enclosures.arithmetic import NoValue
 from accuracy.oracle.program import Ref, Step, substitute
 from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.rules.values import Discrete, Value
 
 Operands = Mapping[Ref, Any]
-
-#: Here an index decides only what lands in its own place of the result.
-_LOOKUPS = {"aten.index", "aten.gather", "aten.index_select", "aten.embedding", "aten.take"}
 
 
 def without_doubts(operands: Operands, stand_in: Callable[[Tensor], Any] | None = None) -> Operands:
@@ -48,7 +47,7 @@ def despite_doubts(
     if not doubtful:
         return results
     reach = torch.ones((), dtype=torch.bool)
-    if step.name in _LOOKUPS and all(x.tensor.dtype != torch.bool for x in doubtful):
+    if has_trait(step, Trait.LOOKS_UP) and all(x.tensor.dtype != torch.bool for x in doubtful):
         others = (run(without_doubts(operands, pick))[0] for pick in (torch.amin, torch.amax))
         values = [math.approximate(x) for x in (results[0], *others) if isinstance(x, Value)]
         changed = sum((other != values[0] for other in values[1:]), ~reach)
@@ -84,7 +83,7 @@ def by_running(budget_math: BudgetMath, step: Step, operands: Operands) -> list[
         if "device" in kwargs:
             kwargs["device"] = budget_math.arithmetic.device
         with torch.no_grad():
-            return [_wide(x) for x in step.select(step.op(*args, **kwargs))]
+            return [as_double(x) for x in step.select(step.op(*args, **kwargs))]
 
     try:
         values = call(*(x.value for x in parts))
@@ -137,10 +136,6 @@ def beyond_range(
 def _all_finite(tensors: list[Tensor]) -> Tensor:
     masks = (x.isfinite() for x in tensors)
     return functools.reduce(torch.logical_and, masks, torch.tensor(True))
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.complex128 if x.is_complex() else torch.float64)
 
 
 def _length_of_sums(step: Step) -> int:

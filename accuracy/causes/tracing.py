@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,23 +17,17 @@ from torch import Tensor
 
 from accuracy.causes.elements import Elements, flat_real
 from accuracy.internals import tree_map_only
-from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
+from accuracy.oracle.program import Program, Ref, Step, needed_steps
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record, same_values
+from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.truth.rerun import run_wide
 from accuracy.verdict.matching import matched_outputs
 
 Runner = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
 
 #: A kernel of more torch calls than this is treated as a black box.
 MOST_CALLS = 20_000
-
-ADDITIONS = {"add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "baddbmm", "addmv", "lerp"}
-_ON_BITS = {"view", "frexp", "nextafter"}
-ROUNDINGS = {"round", "floor", "ceil", "trunc"}
-
-
-def operator_of(step: Step) -> str:
-    return step.name.rpartition(".")[2]
 
 
 class _TooLong(Exception):
@@ -62,13 +56,15 @@ def record_kernel(
             program = record(kernel, inputs, kwargs)
             if _works_unseen(program, kernel, (inputs, kwargs)):
                 return None
-        returned = [id(tensor) for tensor in tensors_of(program.result)]
+        returned = [id(tensor) for tensor in program.eager]
         order = [returned.index(id(tensor)) for tensor in matched_outputs(program.result, like)]
     except Exception:  # it is too long, or does not run under observation
         return None
     if any("uninitialised" not in reason for reason in program.undefined.values()):
         return None
-    return replace(program, outputs=[program.outputs[place] for place in order])
+    return program.part(
+        [program.outputs[k] for k in order], eager=[program.eager[k] for k in order]
+    )
 
 
 def _captured(program: Program) -> list[Tensor]:
@@ -90,25 +86,8 @@ def _works_unseen(program: Program, kernel: Callable[..., Any], arguments: Any) 
     return len(others) != len(constants) or not all(map(same_values, constants, others))
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_complex:
-        return torch.complex128
-    return torch.float64 if dtype.is_floating_point else dtype
-
-
-def run_wide(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """One step in float64. One that works on a format's bits still sees that format."""
-    if operator_of(step) in ("view", "nextafter"):
-        dtypes = iter(ref.dtype for ref in step.operands)
-        args, kwargs = substitute((args, kwargs), Tensor, lambda x: x.to(next(dtypes)))
-    else:
-        args, kwargs = substitute((args, kwargs), Tensor, lambda x: x.to(_wide(x.dtype)))
-        args, kwargs = substitute((args, kwargs), torch.dtype, _wide)
-    return step.op(*args, **kwargs)
-
-
 @dataclass(frozen=True, eq=False)
-class Trace:
+class KernelTrace:
     """The steps behind one output of a kernel, and a sample of that output."""
 
     program: Program
@@ -144,8 +123,8 @@ class Trace:
     @cached_property
     def works_on_bits(self) -> bool:
         """Whether it rounds by hand, which float64 does not undo."""
-        by_hand = _ON_BITS if self.should_round else _ON_BITS | ROUNDINGS
-        return any(operator_of(step) in by_hand for step in self.steps)
+        by_hand = Trait.READS_BITS | (Trait.NONE if self.should_round else Trait.DECIDES)
+        return any(has_trait(step, by_hand) for step in self.steps)
 
     @cached_property
     def formula_is_wrong(self) -> bool:
@@ -173,22 +152,12 @@ class Trace:
             steps = max(halves, key=self.reach_of)
         return steps[0]
 
-    def depths(self, operators: Collection[str]) -> dict[Step, int]:
-        """For each step, the longest chain of these operators that ends in it."""
-        behind: dict[Ref, int] = {}
-        depths = {}
-        for step in self.steps:
-            depth = max((behind.get(ref, 0) for ref in step.operands), default=0)
-            depths[step] = depth + (operator_of(step) in operators)
-            behind.update(dict.fromkeys(step.outputs, depths[step]))
-        return depths
-
     @cached_property
     def makers(self) -> dict[Ref, Step]:
         """The step that computed each tensor, looking through casts and views."""
         makers: dict[Ref, Step] = {}
         for step in self.steps:
-            if not step.moves and operator_of(step) != "_to_copy":
+            if not has_trait(step, Trait.COPIES):
                 makers.update(dict.fromkeys(step.outputs if step.operands else (), step))
             elif source := next((makers[ref] for ref in step.operands if ref in makers), None):
                 makers.update(dict.fromkeys(step.outputs, source))

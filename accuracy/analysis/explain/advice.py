@@ -12,14 +12,15 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import combined
-from accuracy.analysis.explain.keeping import is_narrow, with_float32
+from accuracy.analysis.explain.keeping import with_float32
 from accuracy.analysis.explain.result import Advice
 from accuracy.analysis.explain.subject import Subject
 from accuracy.backends.running import run_backend
 from accuracy.errors import AccuracyError
-from accuracy.oracle.program import Program, Ref, Step, rewired, substitute, tensors_of
+from accuracy.floats.dtypes import at_least_float32, is_narrow
+from accuracy.oracle.program import Program, Ref, Step, cast_step, rewired, substitute, tensors_of
+from accuracy.oracle.recording.result import Recording
 from accuracy.processwide import gradual_underflow
 
 #: Unless told otherwise the advice aims to halve the error, and is not given for less than a tenth.
@@ -148,6 +149,7 @@ class _Search:
 
     def _run_model(self, model: nn.Module, layers: Layers) -> list[Tensor] | None:
         program = self.program
+        assert isinstance(program, Recording)  # of the model
         try:
             kept = with_float32(model, layers, self._unrounded, share=True)
         except (AccuracyError, RuntimeError, TypeError):  # it cannot be copied
@@ -246,28 +248,27 @@ def in_float32(program: Program, layers: Collection[str]) -> Program:
     current: dict[Ref, Ref] = {}
     casts: dict[tuple[Ref, torch.dtype], Ref] = {}
 
-    def widened(dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if is_narrow(dtype) else dtype
-
     def read(recorded: Ref, dtype: torch.dtype) -> Ref:
         ref = current.get(recorded, recorded)
         if ref.dtype != dtype and (ref, dtype) not in casts:
-            cast = casts[ref, dtype] = replace(ref, dtype=dtype)
-            op = torch.ops.aten._to_copy.default
-            steps.append(Step(op, (ref,), {"dtype": dtype}, (cast,), moves=True))
+            steps.append(cast_step(ref, dtype))
+            casts[ref, dtype] = steps[-1].outputs[0]
         return casts.get((ref, dtype), ref)
 
     for step in program.steps:
         kept = _within(step.module, layers)
         operands = {
-            ref: read(ref, widened(ref.dtype) if kept else ref.dtype) for ref in step.operands
+            ref: read(ref, at_least_float32(ref.dtype) if kept else ref.dtype)
+            for ref in step.operands
         }
         step = rewired(step, operands)
         if kept:
-            current.update({ref: replace(ref, dtype=widened(ref.dtype)) for ref in step.outputs})
-            args, kwargs = substitute((step.args, step.kwargs), torch.dtype, widened)
+            current.update(
+                {ref: replace(ref, dtype=at_least_float32(ref.dtype)) for ref in step.outputs}
+            )
+            args, kwargs = substitute((step.args, step.kwargs), torch.dtype, at_least_float32)
             outputs = tuple(current[ref] for ref in step.outputs)
             step = replace(step, args=args, kwargs=kwargs, outputs=outputs)
         steps.append(step)
     returned = [read(ref, ref.dtype) for ref in program.outputs]
-    return parts.with_steps(program, steps, returned, {})
+    return program.part(returned, steps=steps)

@@ -14,9 +14,10 @@ from accuracy.floats import finite_range, format_of, unpack
 from accuracy.oracle.enclosures.functions import rounding_to
 from accuracy.oracle.program import Ref, Step, collect
 from accuracy.oracle.rules.algebra import Math
-from accuracy.oracle.rules.axes import Box, Piece, arguments_of, by_labels, in_blocks, uncut
+from accuracy.oracle.rules.axes import Box, StepPart, arguments_of, by_labels, in_blocks, uncut
 from accuracy.oracle.rules.scalings import TILE, Scaling, scalings
 from accuracy.oracle.rules.table import aten, exact_tensor, existing, rule
+from accuracy.oracle.rules.traits import Trait
 from accuracy.oracle.rules.values import Discrete, Value
 
 
@@ -56,11 +57,6 @@ def _values(math: Math, x: Value | Discrete) -> Value:
     return math.forget(math.lift(unpack(x.tensor).to(torch.float8_e4m3fn)), unsure)
 
 
-def _named(math: Math, args: Any, kwargs: Any) -> dict[str, Any]:
-    recorded = arguments_of(math.step)
-    return {**recorded, **dict(zip(recorded, args, strict=False)), **kwargs}
-
-
 def _factor(math: Math, given: dict[str, Any], side: str) -> _Factor:
     matrix = given["self"] if side == "a" else given["mat2"].move(lambda t: t.mT)
     if f"scale_{side}" not in given:
@@ -94,7 +90,7 @@ def _with_bias_and_scale(math: Math, total: Value, given: dict[str, Any]) -> Val
     return math.forget(total, ~math.equal(scale.reshape(), 1).decided(), reason)
 
 
-def _cut(step: Step, place: int, box: Box) -> Piece:
+def _cut(step: Step, place: int, box: Box) -> StepPart:
     """By rows and columns, in whole tiles where scales are shared or swizzled among them."""
     arguments, (rows, columns) = arguments_of(step), step.outputs[0].shape
     units, named = [1, 1], {"self": [[0, None]], "mat2": [[None, 1]]}
@@ -125,9 +121,8 @@ def _cut(step: Step, place: int, box: Box) -> Piece:
     return by_labels(step, place, in_blocks(box, units, (rows, columns)), operands, [[0, 1]])
 
 
-@rule(*existing(aten, "_scaled_mm", "_scaled_mm_v2"), product=True, verbatim=True, axes=_cut)
-def scaled_mm(math: Math, *args: Any, **kwargs: Any) -> Value:
-    given = _named(math, args, kwargs)
+@rule(*existing(aten, "_scaled_mm", "_scaled_mm_v2"), traits=Trait.PRODUCT, axes=_cut)
+def scaled_mm(math: Math, **given: Any) -> Value:
     total = _product(_factor(math, given, "a"), _factor(math, given, "b"))
     return _finished(math, total, given)
 
@@ -155,7 +150,7 @@ def _groups(factor: _Factor, spans: list[slice], along_terms: bool) -> list[_Fac
     return [replace(factor, values=m, scales=s) for m, s in zip(matrices, groups, strict=True)]
 
 
-def _cut_groups(step: Step, place: int, box: Box) -> Piece:
+def _cut_groups(step: Step, place: int, box: Box) -> StepPart:
     """By columns where the right factor is a stack, as a mixture of experts has it."""
     arguments, output = arguments_of(step), step.outputs[0]
     scales = collect(arguments.get("scale_b"), Ref)
@@ -176,13 +171,11 @@ def _cut_groups(step: Step, place: int, box: Box) -> Piece:
 
 @rule(
     *existing(aten, "_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
-    product=True,
-    verbatim=True,
+    traits=Trait.PRODUCT,
     axes=_cut_groups,
 )
-def grouped_mm(math: Math, *args: Any, **kwargs: Any) -> Value:
+def grouped_mm(math: Math, **given: Any) -> Value:
     """`offs` ends each group in the factors that are no stacks: along the terms if neither is."""
-    given = _named(math, args, kwargs)
     a, b = _factor(math, given, "a"), _factor(math, given, "b")
     ends = [] if given["offs"] is None else exact_tensor(math, given["offs"]).tolist()
     spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))

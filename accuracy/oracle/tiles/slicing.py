@@ -10,9 +10,18 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute, tensors_of
-from accuracy.oracle.rules import find_rule
-from accuracy.oracle.rules.axes import Box, Piece, elementwise, index_of, shape_of, uncut, whole
+from accuracy.oracle.program import Program, Ref, Step, needed_steps, substitute
+from accuracy.oracle.rules import Trait, find_rule, has_trait
+from accuracy.oracle.rules.axes import (
+    Box,
+    StepPart,
+    elementwise,
+    index_of,
+    restated,
+    shape_of,
+    uncut,
+    whole,
+)
 
 aten = torch.ops.aten
 
@@ -32,7 +41,7 @@ def halves(box: Box, parts: int = 2) -> Iterator[tuple[Box, Box]]:
             yield first, second
 
 
-def _held(step: Step, piece: Piece, *, streamed: bool) -> int:
+def _held(step: Step, piece: StepPart, *, streamed: bool) -> int:
     """The elements of the largest tensor that a rule holds beside its operands and results."""
     rule = find_rule(step.op)
     if not (rule and rule.holds):
@@ -56,7 +65,7 @@ class Walk:
     """What a box of some refs needs, found from the shapes alone. Sizes count elements."""
 
     #: The pieces of steps, last first.
-    pieces: list[tuple[Step, Piece]] = field(default_factory=list)
+    pieces: list[tuple[Step, StepPart]] = field(default_factory=list)
     #: The boxes that it reads of leaves, and of values that are computed beforehand.
     sources: dict[Ref, list[Box]] = field(default_factory=dict)
     #: The largest tensor that it computes, and the step that does.
@@ -67,15 +76,14 @@ class Walk:
     #: All its tensors together.
     work: int = 0
 
-    def add(self, step: Step, piece: Piece, streamed: bool) -> None:
+    def add(self, step: Step, piece: StepPart, streamed: bool) -> None:
         self.pieces.append((step, piece))
         size = max(count(box) for box in piece.outputs if box is not None)
         if step.moves:
             self.read = max(self.read, size)
             return
-        rule = find_rule(step.op)
         size = max(size, _held(step, piece, streamed=streamed))
-        if not (rule and rule.product):  # a product only reads its factors
+        if not has_trait(step, Trait.PRODUCT):  # a product only reads its factors
             size = max(size, 0, *(count(box) for box in piece.operands if box is not None))
         self.work += size
         if size > self.computed:
@@ -96,7 +104,7 @@ def walk(
     wanted: dict[Ref, dict[Box, None]] = defaultdict(dict, {ref: {box: None} for ref in targets})
     found = Walk()
     for step in reversed(steps):
-        pieces: dict[object, Piece] = {}
+        pieces: dict[object, StepPart] = {}
         for place, ref in enumerate(step.outputs):
             if ref not in wanted:
                 continue
@@ -116,7 +124,7 @@ def walk(
     return found
 
 
-def _piece(step: Step, place: int, box: Box) -> Piece:
+def _piece(step: Step, place: int, box: Box) -> StepPart:
     rule = find_rule(step.op)
     axes = elementwise if step.pointwise else rule.axes if rule and rule.axes else uncut
     piece = axes(step, place, box)
@@ -134,19 +142,18 @@ def cut(program: Program, targets: Sequence[Ref], box: Box, kept: Container[Ref]
         builder.add(step, piece)
     outputs = [builder.part(ref, box) for ref in targets]
     earlier = needed_steps(program.steps, found.sources)
-    used = {*outputs, *(ref for step in (*earlier, *builder.steps) for ref in step.operands)}
-    inputs = [x for ref in program.inputs for x in (ref, *builder.parts[ref].values())]
-    eager = dict(zip(program.outputs, tensors_of(program.result), strict=False))
-    return replace(
-        program,
+    eager = dict(zip(program.outputs, program.eager, strict=False))
+    part = program.part(
+        outputs,
         steps=earlier + builder.steps,
-        inputs=[ref for ref in dict.fromkeys(inputs) if ref in used],
-        outputs=outputs,
-        leaves={ref: x for ref, x in (program.leaves | builder.leaves).items() if ref in used},
-        undefined={ref: why for ref, why in builder.undefined.items() if ref in used},
+        inputs=[],
+        leaves=program.leaves | builder.leaves,
+        undefined=builder.undefined,
+        eager=[eager[ref][index_of(box)] for ref in targets if ref in eager],
         looks=None,
-        result=[eager[ref][index_of(box)] for ref in targets if ref in eager],
     )
+    inputs = (x for ref in program.inputs for x in (ref, *builder.parts[ref].values()))
+    return replace(part, inputs=[ref for ref in dict.fromkeys(inputs) if ref in part.leaves])
 
 
 class _Builder:
@@ -157,38 +164,28 @@ class _Builder:
         self.undefined = dict(program.undefined)
         self.parts: dict[Ref, dict[Box, Ref]] = defaultdict(dict)
 
-    def add(self, step: Step, piece: Piece) -> None:
+    def add(self, step: Step, piece: StepPart) -> None:
         read = iter(piece.operands)
 
         def operand(ref: Ref) -> Ref | None:
             box = next(read)
             return None if box is None else self.part(ref, box)
 
-        op, (args, kwargs) = step.op, substitute((step.args, step.kwargs), Ref, operand)
+        args, kwargs = substitute((step.args, step.kwargs), Ref, operand)
         made = [
             (slot, ref, box)
             for slot, ref, box in zip(step.slots, step.outputs, piece.outputs, strict=True)
             if box is not None
         ]
-        slots = tuple(slot for slot, _, _ in made)
-        if piece.call:
-            (op, args), kwargs = piece.call(*args, **kwargs), {}
-            slots = slots if op is step.op else (0,)
+        slots = (0,) if piece.op else tuple(slot for slot, _, _ in made)
         outputs = tuple(ref.part(shape_of(box)) for _, ref, box in made)
         origin = [span.start for span in made[0][2]]
         for dim, start in enumerate(step.origin[: len(origin)]):
             origin[dim] += start
-        self.steps.append(
-            replace(
-                step,
-                op=op,
-                args=tuple(args),
-                kwargs=kwargs,
-                outputs=outputs,
-                slots=slots,
-                origin=tuple(origin),
-            )
+        part = replace(
+            step, args=args, kwargs=kwargs, outputs=outputs, slots=slots, origin=tuple(origin)
         )
+        self.steps.append(restated(part, piece.changes, piece.op) if piece.changes else part)
         for (_, ref, box), output in zip(made, outputs, strict=True):
             self.parts[ref][box] = output
 

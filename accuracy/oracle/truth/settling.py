@@ -14,8 +14,8 @@ from accuracy.oracle.evaluation.evaluate import Outcome, evaluate
 from accuracy.oracle.evaluation.fractions import Fractions
 from accuracy.oracle.evaluation.intervals import Intervals
 from accuracy.oracle.limits import Limits, current_limits
-from accuracy.oracle.program import Program, Ref, tensors_of
-from accuracy.oracle.rules import find_rule, is_decision
+from accuracy.oracle.program import Program, Ref
+from accuracy.oracle.rules import depths, is_decision
 from accuracy.oracle.rules.algebra import Math
 from accuracy.oracle.rules.values import Discrete
 from accuracy.oracle.tiles.tiling import with_float64
@@ -58,9 +58,7 @@ def by_rules(
     # A sweep, which brings its own inputs, has tried runs already and needs each element's bound.
     in_bulk = inputs is None and program.is_elementwise and not only_exact
     if program.is_elementwise:
-        inputs = torch.broadcast_tensors(
-            *(inputs or [program.leaves[ref] for ref in program.inputs])
-        )
+        inputs = torch.broadcast_tensors(*(inputs or program.given))
         shapes, homes = [inputs[0].shape] * len(shapes), [inputs[0].device] * len(shapes)
         flat_inputs = [x.detach().reshape(-1) for x in inputs]
         solver = replace(solver, inputs=flat_inputs, device=with_float64(homes[0]), run=None)
@@ -249,9 +247,10 @@ def _slacks(drafts: list[Draft]) -> dict[Part, float]:
 
 
 def _estimate(solver: Solver, drafts: list[Draft], limits: Limits, *, deep: bool = False) -> None:
-    """The last pass. An estimate is kept if its radius is small beside eager's mean error."""
-    eager, measuring = tensors_of(solver.program.result), bool(drafts[0].parts[0].measured)
-    estimates = Estimates(solver.device, ties=measuring)
+    """The last pass. An estimate is kept if its radius is small beside eager's mean error, or
+    beside the mean value where eager has not run."""
+    eager = solver.program.eager or [ref.blank() for ref in solver.program.outputs]
+    estimates = Estimates(solver.device, ties=bool(drafts[0].parts[0].measured))
     if decided := _early_decisions(solver) if deep else {}:
         outcomes = evaluate(solver.program, Math(estimates), given=decided)
     else:
@@ -288,17 +287,17 @@ def _early_decisions(solver: Solver) -> dict[Ref, Outcome]:
 
     An estimate cannot decide one that lies next to a jump, as T5's buckets of positions do.
     """
-    program, device, depths = solver.program, solver.device, _depths(solver.program)
+    program, device, products = solver.program, solver.device, depths(solver.program.steps)
     refs = [
         ref
         for step in program.steps
         for ref in step.outputs
-        if ref.is_discrete and not depths[ref] and not all(x.is_discrete for x in step.operands)
+        if ref.is_discrete and not products[ref] and not all(x.is_discrete for x in step.operands)
     ]
     if not refs or solver.run or solver.inputs is not None:
         return {}
-    early = replace(program, outputs=refs).pruned()
-    early = replace(early, result=early.replay())
+    early = program.part(refs)
+    early = replace(early, eager=early.replay())
     found = zip(refs, by_rules(replace(solver, program=early), (), escalate=False), strict=True)
     return {
         ref: Outcome(Discrete(x.value.to(device), None if x.known.all() else ~x.known.to(device)))
@@ -307,21 +306,11 @@ def _early_decisions(solver: Solver) -> dict[Ref, Outcome]:
     }
 
 
-def _depths(program: Program) -> dict[Ref, int]:
-    """The most products on a path to each computed value."""
-    depths: dict[Ref, int] = {}
-    for step in program.steps:
-        is_product = bool((rule := find_rule(step.op)) and rule.product)
-        depth = max((depths.get(ref, 0) for ref in step.operands), default=0) + is_product
-        depths.update(dict.fromkeys(step.outputs, depth))
-    return depths
-
-
 def is_too_deep(program: Program, limits: Limits) -> bool:
     """Whether intervals would be useless and Arb slow, judged from the shapes alone."""
     if any(not ref.is_discrete and format_of(ref.dtype).bits == 64 for ref in program.outputs):
         return False  # float64 estimates cannot measure float64
     computing = (step for step in program.steps if not step.moves)
     effort = 4 * sum(ref.shape.numel() for x in computing for ref in (*x.operands, *x.outputs))
-    deepest = max(_depths(program).values(), default=0)
+    deepest = max(depths(program.steps).values(), default=0)
     return deepest > _DEEP and effort > limits.effort * _SHARE_FOR_DEEP
