@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accuracy.backends.builtin.onnxruntime import INSTALL, load
 from accuracy.backends.model_files import (
     Slot,
     damaged,
@@ -17,7 +18,6 @@ from accuracy.backends.model_files import (
     quantized,
     require_own_weights,
 )
-from accuracy.backends.onnxruntime import INSTALL, load
 from accuracy.backends.prepared import Failed, Prepared, Skipped, require
 from accuracy.backends.worker import Remote, RemoteFailure
 from accuracy.errors import describe

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.backends.executorch import INSTALL, explained, load, readable
+from accuracy.backends.builtin.executorch import INSTALL, explained, load, readable
 from accuracy.backends.model_files import (
     Slot,
     damaged,

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import difflib
 import os
+import pkgutil
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
+from accuracy.backends import builtin
 from accuracy.errors import AccuracyError
 
 Prepare = Callable[[Callable[..., Any], tuple[Any, ...]], Callable[..., Any]]
@@ -29,30 +31,7 @@ class Recipe:
     follows_numerics: bool = False
 
 
-def _built_in(module: str, device: str | None = None, **options: Any) -> Recipe:
-    def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...], **more: Any) -> Any:
-        return import_module(f"accuracy.backends.{module}").prepare(fn, inputs, **options, **more)
-
-    return Recipe(prepare, device)
-
-
-_BUILT_IN = {
-    "eager": _built_in("eager"),
-    "refs": _built_in("refs"),
-    "decomp": _built_in("decomp"),
-    "jit": _built_in("jit"),
-    "jit-saved": _built_in("jit_saved"),
-    "export": _built_in("export"),
-    "inductor": _built_in("inductor"),
-    "executorch": _built_in("executorch", "cpu"),
-    "xnnpack": _built_in("xnnpack", "cpu"),
-    "xnnpack-int8": _built_in("xnnpack_int8", "cpu"),
-    "onnxruntime": _built_in("onnxruntime", "cpu"),
-    "nvfuser": _built_in("nvfuser", "cuda"),
-    "hopper": replace(_built_in("hopper"), follows_numerics=True),
-    "autocast-float16": _built_in("autocast", dtype="float16"),
-    "autocast-bfloat16": _built_in("autocast", dtype="bfloat16"),
-}
+_BUILT_IN = {x.name.replace("_", "-"): x.name for x in pkgutil.iter_modules(builtin.__path__)}
 _FILES = {".onnx": "onnx_file", ".pte": "pte_file"}
 _registered: dict[str, Recipe] = {}
 
@@ -104,7 +83,7 @@ def register_backend(
 
 def backend_names() -> tuple[str, ...]:
     """Every name that can be asked for, whether or not its runtime is installed."""
-    return tuple({**_BUILT_IN, **_registered, **_advertised()})
+    return tuple(dict.fromkeys([*DEFAULT_BACKENDS, *_BUILT_IN, *_registered, *_advertised()]))
 
 
 def registered_backends() -> dict[str, Recipe]:
@@ -128,13 +107,16 @@ def is_model_file(name: object) -> bool:
 
 def recipe_of(name: str) -> Recipe:
     """The backend of that name, or an error that lists the names."""
-    found = _BUILT_IN.get(name) or _registered.get(name)
-    if found:
-        return found
+    if name in _BUILT_IN:
+        own = vars(import_module(f"{builtin.__name__}.{_BUILT_IN[name]}"))
+        return Recipe(own["prepare"], own.get("DEVICE"), own.get("FOLLOWS_NUMERICS", False))
+    if name in _registered:
+        return _registered[name]
     if is_model_file(name):
         if not (path := Path(name).expanduser()).is_file():
             raise AccuracyError(f"there is no model file {name}")
-        return _built_in(_FILES[path.suffix.lower()], "cpu", path=path)
+        reader = import_module(f"accuracy.backends.{_FILES[path.suffix.lower()]}")
+        return Recipe(partial(reader.prepare, path=path), "cpu")
     if entry := _advertised().get(name):
         return Recipe(partial(_prepare_advertised, entry))
     names = backend_names()

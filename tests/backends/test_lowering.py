@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from accuracy.backends.nvfuser.lowering import Value, lower
+from accuracy.backends.builtin.nvfuser.lowering import Value, lower
 from accuracy.backends.prepared import Skipped
 from accuracy.oracle.recording.recorder import record
 from tests.backends.fusible import FUSIBLE, inputs_of

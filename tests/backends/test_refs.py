@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accuracy import compare
-from accuracy.backends.refs import _other_references
+from accuracy.backends.builtin.refs import _other_references
 
 X = torch.linspace(-1, 1, 24).view(4, 6)
 

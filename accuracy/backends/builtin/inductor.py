@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from accuracy.backends.export import refuse_if_uncapturable
+from accuracy.backends.builtin.export import refuse_if_uncapturable
 from accuracy.backends.flat import specialize
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.backends.watching import watch
 from accuracy.errors import describe
-from accuracy.internals.compiler import BackendCompilerFailed, dynamo_config, lookup_backend
 
 _WANTED = {
     "capture_dynamic_output_shape_ops": True,
@@ -24,6 +23,8 @@ _WANTED = {
 
 
 def _compile(fn: Callable[..., Any]) -> Callable[..., Any]:
+    from accuracy.internals.compiler import BackendCompilerFailed, dynamo_config, lookup_backend
+
     settings = {name: value for name, value in _WANTED.items() if hasattr(dynamo_config, name)}
     graph_runs = 0
 

@@ -5,9 +5,11 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from accuracy.backends.executorch import deploy, lower, prepare_with
-from accuracy.backends.export import capture
+from accuracy.backends.builtin.executorch import deploy, lower, prepare_with
+from accuracy.backends.builtin.export import capture
 from accuracy.backends.prepared import Prepared, Skipped
+
+DEVICE = "cpu"
 
 
 def delegate(program: ExportedProgram) -> Any:

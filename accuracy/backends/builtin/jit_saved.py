@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from accuracy.backends.builtin.jit import trace, warm_up
 from accuracy.backends.flat import Tensors, specialize
-from accuracy.backends.jit import trace, warm_up
 from accuracy.backends.prepared import Prepared
 
 

@@ -18,6 +18,8 @@ from accuracy.oracle.recording.isolation import uncompiled
 from accuracy.oracle.rules.scalings import scalings
 from accuracy.oracle.rules.table import aten, existing
 
+FOLLOWS_NUMERICS = True
+
 _SCALED = set(existing(aten, "_scaled_mm", "_scaled_mm_v2"))
 #: The operators that it emulates, with the names of their factors.
 _FACTORS = {

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accuracy.backends.export import capture
+from accuracy.backends.builtin.export import capture
 from accuracy.backends.flat import Tensors, specialize
 from accuracy.backends.prepared import Failed, Prepared, Skipped, require, root_cause
 from accuracy.backends.quiet import quiet
 from accuracy.backends.worker import Remote
 from accuracy.errors import describe
 
+DEVICE = "cpu"
 INSTALL = "pip install 'torch-accuracy[onnx]'"
 _BFLOAT16 = 16  # onnx.TensorProto.BFLOAT16
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED : (.*)|(Type '\S+' of input parameter .* is invalid)")

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from accuracy.backends.export import capture
+from accuracy.backends.builtin.export import capture
 from accuracy.backends.flat import Compile, Tensors, specialize
 from accuracy.backends.prepared import Failed, Prepared, Skipped, require
 from accuracy.backends.quiet import quiet
 from accuracy.backends.worker import Remote, RemoteFailure
 
+DEVICE = "cpu"
 INSTALL = "pip install 'torch-accuracy[executorch]'"
 # The runtime raises only a number, and says what it lacks in its log.
 _LACKS = re.compile(

@@ -13,7 +13,6 @@ from accuracy.backends.flat import Tensors, specialize
 from accuracy.backends.prepared import Prepared, Skipped
 from accuracy.backends.quiet import quiet
 from accuracy.errors import describe
-from accuracy.internals.compiler import CANNOT_CAPTURE
 from accuracy.oracle.recording.isolation import isolated
 
 _REFUSAL = re.compile(
@@ -23,6 +22,8 @@ _REFUSAL = re.compile(
 
 def refuse_if_uncapturable(error: Exception) -> None:
     """Skip if the error says that the program is beyond graph capture, not that capture broke."""
+    from accuracy.internals.compiler import CANNOT_CAPTURE
+
     if isinstance(error, CANNOT_CAPTURE) or _REFUSAL.search(describe(error)):
         raise Skipped(f"the function cannot be captured as one graph: {describe(error)}") from error
 

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from accuracy.backends.executorch import INSTALL, deploy, prepare_with
-from accuracy.backends.export import capture
+from accuracy.backends.builtin.executorch import INSTALL, deploy, prepare_with
+from accuracy.backends.builtin.export import capture
+from accuracy.backends.builtin.xnnpack import delegate, operators_of
 from accuracy.backends.flat import Tensors
 from accuracy.backends.prepared import Prepared, Skipped, require
-from accuracy.backends.xnnpack import delegate, operators_of
 from accuracy.floats.calibrated import Grid, Quantization
 from accuracy.floats.numerics import Numerics
 from accuracy.oracle.recording.isolation import copy_inputs
+
+DEVICE = "cpu"
 
 
 def _quantizer() -> Any:

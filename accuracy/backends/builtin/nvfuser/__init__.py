@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accuracy.backends.builtin.nvfuser.lowering import Fusion, Value, lower
 from accuracy.backends.devices import device_of, move_tensors
 from accuracy.backends.flat import Tensors, specialize
-from accuracy.backends.nvfuser.lowering import Fusion, Value, lower
 from accuracy.backends.prepared import Prepared, require
 from accuracy.backends.worker import Remote
 from accuracy.internals import tree_map
 from accuracy.oracle.recording.recorder import record
 
+DEVICE = "cuda"
 _CPU = torch.device("cpu")
 
 
