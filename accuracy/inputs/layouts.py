@@ -98,7 +98,7 @@ def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return tensor
     for dim, size in enumerate(shape):
         places = torch.arange(size, device=tensor.device) % tensor.shape[dim]
-        tensor = tensor.detach().index_select(dim, places)
+        tensor = tensor.detach()[(slice(None),) * dim + (places,)]  # index_select lacks uint16
     return embedded(tensor)
 
 

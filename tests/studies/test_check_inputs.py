@@ -124,6 +124,16 @@ SOUND = {
         lambda a, b: truncated(a - a % b, b),
         [integers(0, 99, 64), torch.tensor([-2, 1, 2, -1] * 16)],
     ),
+    "the ends of int64": (
+        lambda a: a >> 3,
+        lambda a: a // 8,
+        [torch.tensor([2**63 - 1, -(2**63)])],
+    ),
+    "uint16": (
+        lambda a: a.int() + 1,
+        lambda a: 1 + a.int(),
+        [integers(0, 999, 16).to(torch.uint16)],
+    ),
     "a store": (
         lambda cache, new, places: cache.index_copy_(0, places, new),
         stored_backwards,

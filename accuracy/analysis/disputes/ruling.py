@@ -37,6 +37,8 @@ _FAR_HALF, _FAR_WIDE = 4, 64
 _NEARER = 8
 #: The causes that a program can have when no rounding is to blame.
 _OF_MEANING = ("logic", "approximation", "tail", "layout", "special_values")
+#: Those that show the same mathematics, computed badly.
+_OF_ROUNDING = ("precision_leak", "narrow_accumulator", "early_overflow", "cancellation")
 
 
 class Dispute:
@@ -154,8 +156,13 @@ class Dispute:
         return place == self.author == 1 and self._is_slight(place)
 
     def can_blame(self, place: int) -> bool:
-        """Stored values may be right where the program that they are held to is not."""
-        return not (place == 1 and self.author == 0 and self.sides[1].kind == "data")
+        """Data may be right where the program that they are held to is not. That the two differ
+        shows no more than that, unless the data are this very program's, badly rounded."""
+        if not (place == 1 and self.author == 0 and self.sides[1].kind == "data"):
+            return True
+        causes = self.measurement(1).causes
+        # A constant that rounds to the data's value may as well be the program's mistake.
+        return any(x.name in _OF_ROUNDING and "constant" not in x.evidence for x in causes[:1])
 
     @cached_property
     def _is_excused(self) -> bool:
@@ -246,6 +253,9 @@ class Settlement:
         yield f"the true value is that of {NAMES[author]}'s program{lacks}"
         yield from map(dispute.describe, (0, 1))
         if self.words == UNDECIDED:
+            if dispute.at_fault[other]:
+                causes = (x for x in dispute.measurement(other).causes if x.name in _OF_MEANING)
+                yield from (f"how {NAMES[other]} differs: {x.evidence}" for x in causes)
             return
         for place in (0, 1):
             m, guilty = dispute.measurement(place), dispute.at_fault[place]
@@ -297,12 +307,14 @@ def rule(sides: tuple[Side, Side], closeness: Closeness | None) -> Settlement:
     if isinstance(dispute, str):
         return Settlement(UNDECIDED, dispute)
     other = 1 - dispute.author
-    if (m := dispute.measurement(other)).verdict == Verdict.UNDECIDED and not dispute.at_fault[
-        other
-    ]:
+    m = dispute.measurement(other)
+    if m.verdict == Verdict.UNDECIDED and not dispute.at_fault[other]:
         return Settlement(UNDECIDED, m.reason, dispute)
     if dispute.at_fault[1] and not dispute.can_blame(1):
-        reason = "expected is not what actual's program computes, and nothing shows which is meant"
+        reason = (
+            "expected is not what actual's program computes, and nothing shows which is meant. If "
+            "expected is your reference, correct actual; if it is your kernel, put it first"
+        )
         return Settlement(UNDECIDED, reason, dispute)
     copied = _only_copies(dispute.sides[dispute.author]) and not _only_copies(sides[other])
     if copied and dispute.at_fault[other] and not dispute.is_far(other):

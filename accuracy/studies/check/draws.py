@@ -255,7 +255,7 @@ def _integers(recipe: Recipe, slot: Slot, dice: _Dice, limit: int | None) -> Ten
     """Across their range, few and so repeated, or all different. With ends and special values."""
     role, (low, high) = slot.role, range_of(slot, limit, recipe.kind)
     specials = [x for x in role.specials if slot.bounds[0] <= x <= slot.bounds[1]]
-    values = (low + dice.uniform() * (high - low + 1)).floor().clamp(low, high).long()
+    values = (low + dice.uniform() * float(high - low + 1)).floor().long().clamp(low, high)
     if dice.chance(0.4, ()):
         values = dice.among(values.flatten()[:3])
     values = dice.among(torch.tensor([low, high])).where(dice.chance(0.15), values)

@@ -107,7 +107,7 @@ class Search:
         """Each output of which too little was judged for a pass to mean anything."""
         tried = Counter(row.group for row in self.rows)
         reasons = Counter(x.reason for x in self.rows if x.verdict in ("unsupported", "unjudged"))
-        why = max(reasons, key=reasons.__getitem__, default="")
+        why = max(reasons, key=reasons.__getitem__, default="it has no elements")
         for path, judged in self._judged.items():
             what = f"output {path}" if path else "the result"
             if not judged:
