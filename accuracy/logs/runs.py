@@ -30,7 +30,7 @@ _CTEST = re.compile(r"% tests passed, (\d{1,9}) tests? failed out of (\d{1,9})")
 _STOPPED = re.compile(r"!!! .{0,200}(?:Interrupt|Exit|stopping after)|^INTERNALERROR>")
 
 
-class Runs:
+class RunTally:
     """The test runs in one document, by the lines with which runners open and close them."""
 
     def __init__(self) -> None:

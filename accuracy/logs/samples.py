@@ -40,23 +40,23 @@ class Name:
     text: str
 
 
-class Call(NamedTuple):
+class LoggedCall(NamedTuple):
     """A sample's arguments, with tuples for all sequences."""
 
     inputs: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def same_as(self, other: Call) -> bool:
+    def same_as(self, other: LoggedCall) -> bool:
         """Equality in which NaN is NaN, and 1, 1.0 and True differ."""
         first, second = ((c.inputs, sorted(c.kwargs.items())) for c in (self, other))
         return repr(first) == repr(second)
 
 
-def parse_sample(text: str) -> Call | None:
+def parse_sample(text: str) -> LoggedCall | None:
     """The arguments in a `SampleInput(...)` line, or None if it is cut off or garbled.
 
     >>> parse_sample("SampleInput(input=2.5, args=('fro'), kwargs={'dim': '(0,1)'})")
-    Call(inputs=(2.5, 'fro'), kwargs={'dim': (0, 1)})
+    LoggedCall(inputs=(2.5, 'fro'), kwargs={'dim': (0, 1)})
     """
     try:
         head, cut, _ = text.partition(", broadcasts_input=")
@@ -64,7 +64,7 @@ def parse_sample(text: str) -> Call | None:
         inputs, kwargs = (sample["input"], *sample["args"]), sample["kwargs"]
     except (ValueError, SyntaxError, LookupError, TypeError):
         return None
-    return Call(inputs, kwargs) if isinstance(kwargs, dict) else None
+    return LoggedCall(inputs, kwargs) if isinstance(kwargs, dict) else None
 
 
 def _parse(text: str, depth: int) -> Any:

@@ -60,7 +60,7 @@ class Scanner:
         #: The last line that was not about a passing test.
         self._busy = 0
         self._prompt: Line | None = None
-        self.runs = runs.Runs()
+        self.runs = runs.RunTally()
 
     def read(self, pieces: Iterable[str | int]) -> None:
         keywords = (*landmarks.KEYWORDS, *_SENTENCES, "assert")

@@ -25,7 +25,7 @@ from accuracy.oracle.program import Ref, collect
 from accuracy.oracle.recording.checking import same_values
 from accuracy.oracle.recording.script import Operand, Script
 from accuracy.pytest_plugin.failures import Line, frames_of, is_users, statement_at
-from accuracy.pytest_plugin.messages import Failed
+from accuracy.pytest_plugin.messages import FirstFailure
 
 _DIFFERENCES = {"sub", "__sub__", "subtract", "isclose", "dist", "cosine_similarity", "mse_loss"}
 _LOOKS = {"item", "__bool__", "__float__", "__int__"}
@@ -43,7 +43,7 @@ _KEPT = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Compared:
     actual: Operand
     expected: Operand
     #: The user's lines that were running, the outermost first, and the code of each.
@@ -100,21 +100,21 @@ class Watcher:
     def begin(self, script: Script | None, each_line: float = np.inf) -> None:
         """Only the first `each_line` comparisons that pass on a line are kept."""
         self.script, self._each_line, self._busy = script, each_line, False
-        self.assertions: list[Comparison] = []
+        self.assertions: list[Compared] = []
         self._counts: Counter[tuple[Line, ...]] = Counter()
-        self._differences: deque[tuple[Ref, Comparison]] = deque(maxlen=_KEPT)
+        self._differences: deque[tuple[Ref, Compared]] = deque(maxlen=_KEPT)
         self._looks: deque[tuple[Ref, list[Line]]] = deque(maxlen=_KEPT)
 
     def _of_pair(self, pair: Any, compare: Callable[[], None]) -> None:
         self._assert(pair.actual, pair.expected, pair.rtol, pair.atol, compare)
 
-    def _comparison(self, a: Any, b: Any) -> Comparison | None:
+    def _comparison(self, a: Any, b: Any) -> Compared | None:
         assert self.script is not None
         actual, expected = self.script.operand(a), self.script.operand(b)
         if actual is None or expected is None or not actual.value.numel():
             return None
         arrays = isinstance(a, np.ndarray) or isinstance(b, np.ndarray)
-        return Comparison(actual, expected, *_stack(), arrays=arrays)
+        return Compared(actual, expected, *_stack(), arrays=arrays)
 
     def _assert(self, a: Any, b: Any, rtol: Any, atol: Any, call: Callable[[], Any]) -> Any:
         if self.script is None or self._busy or np.ndim(rtol) or np.ndim(atol):
@@ -156,7 +156,7 @@ class Watcher:
                 self._differences.append((made.ref, found))
         return result
 
-    def behind(self, error: BaseException) -> Comparison | None:
+    def behind(self, error: BaseException) -> Compared | None:
         """The comparison that an error is about."""
         frames = [pair for pair in frames_of(error) if is_users(pair[0])]
         for frame, line in reversed(frames):
@@ -180,14 +180,14 @@ class Watcher:
                 return found
         return None
 
-    def _difference(self, looks: Sequence[Ref], values: Sequence[Any]) -> Comparison | None:
+    def _difference(self, looks: Sequence[Ref], values: Sequence[Any]) -> Compared | None:
         """The one that the first of these numbers measures. In a loop, the last such."""
         assert self.script is not None
         items = [self.script.items[id(x)][1].ref for x in values if id(x) in self.script.items]
         makers = {ref: step for step in self.script.steps for ref in step.outputs}
         differences = dict(self._differences)
 
-        def measured(ref: Ref) -> Iterator[Comparison]:
+        def measured(ref: Ref) -> Iterator[Compared]:
             wanted, seen = deque([ref]), {ref}
             while wanted:
                 ref = wanted.popleft()
@@ -209,7 +209,7 @@ class Watcher:
             for name, x in frame.f_locals.items()
         )
 
-    def like(self, failed: Failed) -> Iterator[tuple[Comparison, tuple[Tensor, Tensor], int]]:
+    def like(self, failed: FirstFailure) -> Iterator[tuple[Compared, tuple[Tensor, Tensor], int]]:
         """The assertions at a first run's line, with its operands and how many are the same."""
         for found in self.assertions:
             for pair in failed.pairs if set(found.lines) & set(failed.lines) else ():

@@ -10,7 +10,7 @@ import pytest
 
 from accuracy.errors import AccuracyError, describe
 from accuracy.pytest_plugin import failures, randomness
-from accuracy.pytest_plugin.messages import START, Answer, Failed, Request, key_of, names_of
+from accuracy.pytest_plugin.messages import START, Answer, FirstFailure, Request, key_of, names_of
 from accuracy.pytest_plugin.process import SecondProcess
 from accuracy.pytest_plugin.summary import write_summary
 
@@ -74,7 +74,9 @@ class FirstRun:
                 return
             compared = failures.compared(error)
             pairs = _pairs(compared)
-            failed = Failed(failures.lines_of(error), failures.figures_of(error), earlier, pairs)
+            failed = FirstFailure(
+                failures.lines_of(error), failures.figures_of(error), earlier, pairs
+            )
             answer = self._ask(item, failed)
         except Exception as problem:  # a diagnosis must never take the place of the failure
             known = isinstance(problem, AccuracyError)
@@ -93,7 +95,7 @@ class FirstRun:
             report.sections.append(("accuracy", text))
         report.accuracy = {"words": words}
 
-    def _ask(self, item: pytest.Item, failed: Failed | None) -> Answer:
+    def _ask(self, item: pytest.Item, failed: FirstFailure | None) -> Answer:
         if cancel := getattr(self.config.hook, "pytest_timeout_cancel_timer", None):
             cancel(item=item)  # pytest-timeout would charge the test for this
         seeds, path = randomness.seeds(), str(item.path)

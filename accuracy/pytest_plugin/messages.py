@@ -14,7 +14,7 @@ START = "start"
 
 
 @dataclass(frozen=True)
-class Failed:
+class FirstFailure:
     """How a test failed in its first run."""
 
     lines: list[Line]
@@ -34,7 +34,7 @@ class Request:
     #: The random states before its file, before each fixture of a wide scope, and at its `START`.
     #: That one's "then" is the last such fixture that the test itself set up.
     states: dict[str, States]
-    failed: Failed | None
+    failed: FirstFailure | None
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.recording.script import Operand, Script, new_script, recording
 from accuracy.processwide import gradual_underflow
 from accuracy.pytest_plugin import failures, randomness
-from accuracy.pytest_plugin.comparisons import Comparison, Watcher
+from accuracy.pytest_plugin.comparisons import Compared, Watcher
 from accuracy.pytest_plugin.effects import Shield
 from accuracy.pytest_plugin.messages import START, Answer, Request, key_of, names_of
 
@@ -58,7 +58,7 @@ class SecondRun:
         self._states: dict[str, randomness.States] = {}
         self._script: Script | None = None
         #: Each error of the run, with the comparison behind it.
-        self._errors: list[tuple[BaseException, Comparison | None]] = []
+        self._errors: list[tuple[BaseException, Compared | None]] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
@@ -177,7 +177,7 @@ class SecondRun:
         except Exception as error:  # the words stand
             yield Answer(ruling.words, ruling.reason, [*lines, _excuse(error), *notes])
 
-    def _may_be_swapped(self, found: Comparison, request: Request) -> bool:
+    def _may_be_swapped(self, found: Compared, request: Request) -> bool:
         """A hand-made measure has no order of operands, but their names may show one."""
         assert request.failed is not None
         error = self._errors[request.failed.earlier][0]
@@ -185,7 +185,7 @@ class SecondRun:
             error, found.expected, _REFERENCE
         )
 
-    def _disputed(self, request: Request) -> tuple[Comparison | None, list[str]]:
+    def _disputed(self, request: Request) -> tuple[Compared | None, list[str]]:
         """The comparison to judge, and what to say of how it differs from the first run's."""
         failed = request.failed
         assert failed is not None

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Check:
+class JUnitCase:
     """One `testcase` of a JUnit file."""
 
     group: str
@@ -38,7 +38,7 @@ class Exportable(ABC):
     def to_frame(self) -> pd.DataFrame: ...
 
     @abstractmethod
-    def _checks(self) -> Iterable[Check]: ...
+    def _checks(self) -> Iterable[JUnitCase]: ...
 
     def to_csv(self, path: StrPath | None = None) -> str:
         """The rows as CSV. Text that a spreadsheet would run gets a leading apostrophe."""
@@ -116,7 +116,7 @@ def json_text(frame: pd.DataFrame) -> str:
     return "[\n" + ",\n".join(json.dumps(row, allow_nan=False) for row in rows) + "\n]\n"
 
 
-def junit_text(name: str, checks: Iterable[Check]) -> str:
+def junit_text(name: str, checks: Iterable[JUnitCase]) -> str:
     """One test suite, in the dialect that pytest writes."""
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=name)

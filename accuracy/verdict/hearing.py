@@ -24,7 +24,7 @@ from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import casts, excuses
 from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Sample, independent_count
-from accuracy.verdict.places import Failures
+from accuracy.verdict.places import FailedElements
 from accuracy.verdict.ruling import FLOATS, Ruling, mismatch
 from accuracy.verdict.weighing import Weighing
 from accuracy.words import FAULTY, Status, Verdict
@@ -64,8 +64,8 @@ class Hearing:
         self._summaries: list[tuple[Summary, Summary]] = []
         self._true_sample: list[Tensor] = []
         self._weighed: set[Tile] = set()
-        self._special, self._beyond = Failures(ref.shape), Failures(ref.shape)
-        self._miscoded, self._skipping = Failures(ref.shape), casts.Skipping()
+        self._special, self._beyond = FailedElements(ref.shape), FailedElements(ref.shape)
+        self._miscoded, self._skipping = FailedElements(ref.shape), casts.Skipping()
         self._example = self._unknown_reason = self._gap = ""
         self._tied = self._coarse = self._checked = self._rejects_zeros = False
         self._saturated = self._unknown = self._free = self._differing = self._flipped = 0
@@ -449,7 +449,7 @@ class Hearing:
         )
 
 
-def _failure(verdict: Verdict, reason: str, test: str, failures: Failures) -> Ruling:
+def _failure(verdict: Verdict, reason: str, test: str, failures: FailedElements) -> Ruling:
     return Ruling(
         verdict, reason + failures.where(), test, beyond=failures.mask, index=failures.index
     )

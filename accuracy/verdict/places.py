@@ -28,7 +28,7 @@ _GONE = 3 / 4
 _FEW, _FAINT = 1 / 16, 1 / 32
 
 
-class Failures:
+class FailedElements:
     """The elements that fail one test."""
 
     def __init__(self, shape: torch.Size) -> None:

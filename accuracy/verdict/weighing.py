@@ -21,7 +21,7 @@ from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import excuses
 from accuracy.verdict.evidence import ELEMENT_LIMIT, Evidence, Sample
-from accuracy.verdict.places import Failures, Rows
+from accuracy.verdict.places import FailedElements, Rows
 
 _LARGEST = torch.finfo(torch.float64).max
 #: Below this many elements the plain pass is over before a compiled one has loaded.
@@ -42,7 +42,7 @@ class Weighing:
         self.is_elementwise = program.is_elementwise
         self.has_products = any(has_trait(step, Trait.PRODUCT) for step in program.steps)
         self.sample, self.evidence = Sample(ref.shape), Evidence(fmt)
-        self.beyond = Failures(ref.shape)
+        self.beyond = FailedElements(ref.shape)
         self.rows = Rows(ref.shape, self.device, not self.is_elementwise)
         #: How many elements are unconstrained, and how many have only a vague true value.
         self.free = self.vague = 0

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import accuracy
 from accuracy.cli import main
 from accuracy.errors import AccuracyError
-from accuracy.studies.export import Check, csv_text, json_text, junit_text
+from accuracy.studies.export import JUnitCase, csv_text, json_text, junit_text
 from accuracy.studies.survey.result import Survey
 from accuracy.studies.survey.rows import SCHEMA, Place, rows_of
 
@@ -307,6 +307,6 @@ def test_formulas_stay_text_and_numbers_stay_numbers():
 def test_json_and_xml_stay_valid_whatever_they_hold():
     rows = json.loads(json_text(pd.DataFrame({"ulp": [math.inf, math.nan, 0.5]})))
     assert rows == [{"ulp": "inf"}, {"ulp": None}, {"ulp": 0.5}]
-    text = junit_text("suite", [Check("<a>", '"&', "error", "\x1b[31m\x00")])
+    text = junit_text("suite", [JUnitCase("<a>", '"&', "error", "\x1b[31m\x00")])
     case = ElementTree.fromstring(text).find(".//testcase")
     assert (case.get("classname"), case[0].get("message")) == ("<a>", r"\x1b[31m\x00")

@@ -20,7 +20,13 @@ from typing import Any, Self
 from accuracy.errors import AccuracyError, describe
 from accuracy.studies.cluster.keeper import Lost
 from accuracy.studies.cluster.packing import Inheriting, pack
-from accuracy.studies.cluster.sandbox import Sandbox, Terms, call_twice, end_session, supervised
+from accuracy.studies.cluster.sandbox import (
+    Sandbox,
+    SandboxTerms,
+    call_twice,
+    end_session,
+    supervised,
+)
 
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 60
@@ -69,7 +75,7 @@ class Cluster:
         self._scheduler, self._inherit, self._timeout = scheduler, inherit, timeout
         if preload is None:
             preload = partial(import_module, "torch" if inherit else "accuracy")
-        self._terms = Terms(
+        self._terms = SandboxTerms(
             session=uuid.uuid4().hex,
             path=tuple(os.path.abspath(entry) for entry in sys.path),
             local=scheduler is None,

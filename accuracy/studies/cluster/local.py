@@ -19,11 +19,11 @@ class _WithoutHttp:
         pass
 
 
-class _Scheduler(_WithoutHttp, Scheduler):
+class _QuietScheduler(_WithoutHttp, Scheduler):
     pass
 
 
-class _Worker(_WithoutHttp, Worker):
+class _QuietWorker(_WithoutHttp, Worker):
     pass
 
 
@@ -32,9 +32,9 @@ def local_cluster(size: int) -> SpecCluster:
     # The address only names the queues. Dask would ask the network for one, and warn without it.
     global_manager._ip = getattr(global_manager, "_ip", None) or "127.0.0.1"
     options = {"protocol": "inproc://", "dashboard": False}
-    worker = {"cls": _Worker, "options": options | {"nthreads": 1, "memory_limit": 0}}
+    worker = {"cls": _QuietWorker, "options": options | {"nthreads": 1, "memory_limit": 0}}
     return SpecCluster(
         workers=dict.fromkeys(range(size), worker),
-        scheduler={"cls": _Scheduler, "options": options},
+        scheduler={"cls": _QuietScheduler, "options": options},
         silence_logs=logging.CRITICAL,
     )

@@ -29,7 +29,7 @@ _IDLE_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Terms:
+class SandboxTerms:
     """What the sandboxes of one `Cluster` have in common."""
 
     session: str
@@ -46,7 +46,7 @@ class Terms:
 class Sandbox:
     """Calls functions in a process of its own, which starts on first use."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: SandboxTerms) -> None:
         self.terms = terms
         self.timeout: float | None = None
         #: Set from any thread, it ends the call in progress and refuses any more.
@@ -111,7 +111,7 @@ def call_twice(sandbox: Sandbox, argument: bytes, function: bytes) -> bytes | Lo
     return second
 
 
-def _share(terms: Terms) -> int:
+def _share(terms: SandboxTerms) -> int:
     from dask.system import CPU_COUNT
     from distributed.system import MEMORY_LIMIT
 
@@ -125,7 +125,7 @@ _busy: set[Sandbox] = set()
 
 
 @contextmanager
-def borrowed(terms: Terms) -> Iterator[Sandbox]:
+def borrowed(terms: SandboxTerms) -> Iterator[Sandbox]:
     """One of this process's sandboxes for the session, or a new one if all are in use."""
     with _lock:
         sandbox = next((each for each in _idle if each.terms == terms), None) or Sandbox(terms)
@@ -162,7 +162,7 @@ def end_session(session: str) -> None:
                 sandbox.close()
 
 
-def supervised(terms: Terms, timeout: float | None, supervisor: bytes, item: bytes) -> Any:
+def supervised(terms: SandboxTerms, timeout: float | None, supervisor: bytes, item: bytes) -> Any:
     """The task that Dask runs."""
     with borrowed(terms) as sandbox:
         sandbox.timeout = timeout

@@ -13,7 +13,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Script:
+class UserFile:
     """A user's file that has been run. If it defined operators, unpickling it runs it again."""
 
     path: str
@@ -25,25 +25,25 @@ class Script:
         return _run_once, (self.path,)
 
 
-_scripts: dict[str, Script] = {}
+_scripts: dict[str, UserFile] = {}
 
 
-def run_script(path: str | Path) -> Script:
+def run_script(path: str | Path) -> UserFile:
     """Run a file, which can import its neighbours."""
     from accuracy.internals import operator_names
 
     file, before = Path(path).resolve(), operator_names()
     sys.path.append(str(file.parent))
     names = runpy.run_path(str(file))
-    script = _scripts[str(file)] = Script(str(file), names, operator_names() != before)
+    script = _scripts[str(file)] = UserFile(str(file), names, operator_names() != before)
     return script
 
 
-def scripts() -> list[Script]:
+def scripts() -> list[UserFile]:
     return list(_scripts.values())
 
 
-def _run_once(path: str) -> Script:
+def _run_once(path: str) -> UserFile:
     return _scripts.get(path) or run_script(path)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from accuracy.gate import Gated
-from accuracy.studies.export import Check, Exportable
+from accuracy.studies.export import Exportable, JUnitCase
 from accuracy.tables import Shown, Table
 
 #: The changes that fail a gate. A case that is not measured can hide anything.
@@ -102,15 +102,15 @@ class Diff(Exportable, Gated, Shown):
         frame = pd.DataFrame(map(asdict, self), columns=[field.name for field in fields(Change)])
         return frame.astype(dict.fromkeys(("max_ulp_before", "max_ulp_after", "growth"), float))
 
-    def _checks(self) -> Iterator[Check]:
-        yield Check("diff", "the later run is complete", "passed" if self.complete else "error")
+    def _checks(self) -> Iterator[JUnitCase]:
+        yield JUnitCase("diff", "the later run is complete", "passed" if self.complete else "error")
         if self.unjudged:
-            yield Check("diff", "judged each backend", "error", "; ".join(self.unjudged))
+            yield JUnitCase("diff", "judged each backend", "error", "; ".join(self.unjudged))
         for c in self:
             story = f"{c.change}: {c.before or 'absent'} to {c.after or 'absent'}"
             message = "; ".join(filter(None, (story, c.cause, c.reason, c.known)))
             outcome: Any = "failure" if c.blocks else "skipped" if c.known else "passed"
-            yield Check(f"{c.backend}.{c.op}", f"{c.case} [{c.dtype}]", outcome, message)
+            yield JUnitCase(f"{c.backend}.{c.op}", f"{c.case} [{c.dtype}]", outcome, message)
 
     def _title(self) -> str:
         counts = Counter(change.change for change in self)

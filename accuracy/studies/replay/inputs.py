@@ -21,7 +21,7 @@ from accuracy.inputs.philox import CudaGenerator, emulated_cuda
 from accuracy.internals import tree_leaves, tree_map
 from accuracy.logs import Failure
 from accuracy.logs.names import split_test
-from accuracy.logs.samples import Call, Name, TensorSpec, parse_sample
+from accuracy.logs.samples import LoggedCall, Name, TensorSpec, parse_sample
 
 #: The most elements, in and out, of a call that is built from a log's description.
 MAX_ELEMENTS = 2**22
@@ -110,7 +110,7 @@ class Rebuilder:
                 else:
                     yield from self._samples(seed, None)
 
-    def _samples(self, seed: int | None, logged: Call | None) -> Iterator[Rebuilt]:
+    def _samples(self, seed: int | None, logged: LoggedCall | None) -> Iterator[Rebuilt]:
         failure, info = self._failure, self._info
         reference = failure.sample_kind == "reference" or (
             failure.sample_kind is None and _USES_REFERENCE_INPUTS.search(self.template)
@@ -137,7 +137,7 @@ class Rebuilder:
                 arguments = ((sample.input, *sample.args), dict(sample.kwargs))
                 yield self._candidate(arguments, match, index, early | generator.caveats)
 
-    def _match(self, index: int, sample: Any, logged: Call | None) -> Match | None:
+    def _match(self, index: int, sample: Any, logged: LoggedCall | None) -> Match | None:
         same_index = index == self._failure.sample_index
         if logged is None:
             return Match.INDEX if same_index else Match.ANY
@@ -146,13 +146,13 @@ class Rebuilder:
             return None
         return Match.EXACT if same_index else Match.MOVED
 
-    def _described(self, call: Call, seed: int | None) -> Rebuilt:
+    def _described(self, call: LoggedCall, seed: int | None) -> Rebuilt:
         generator = CudaGenerator(opinfo.DEFAULT_SEED)
         with self._drawing(generator, seed) as device:
             arguments = tree_map(lambda leaf: self._realise(leaf, device), tuple(call))
         return self._candidate(arguments, Match.DESCRIBED, None, generator.caveats)
 
-    def _can_build(self, call: Call) -> bool:
+    def _can_build(self, call: LoggedCall) -> bool:
         """A log could ask for any amount of memory, so the call first runs without data."""
         try:
             inputs, kwargs = tree_map(lambda leaf: self._realise(leaf, "meta"), tuple(call))

@@ -12,7 +12,7 @@ import pyarrow as pa
 from accuracy.errors import AccuracyError
 from accuracy.gate import Gated, Outcome, objections_to, unjudged
 from accuracy.studies.atomic import StrPath
-from accuracy.studies.export import Check, Exportable, junit_text, records, write_text
+from accuracy.studies.export import Exportable, JUnitCase, junit_text, records, write_text
 from accuracy.studies.known import Known, excuse, read_known
 from accuracy.studies.survey.rows import RULES, Place, steady
 from accuracy.tables import Shown, Table
@@ -184,17 +184,17 @@ class Survey(Exportable, Gated, Shown):
         """The rows as JUnit XML. The failures in the TOML file `known` count as skipped."""
         return write_text(junit_text("accuracy survey", self._checks(read_known(known))), path)
 
-    def _checks(self, known: Sequence[Known] = ()) -> Iterator[Check]:
+    def _checks(self, known: Sequence[Known] = ()) -> Iterator[JUnitCase]:
         for row in records(self.to_frame()):
             why = excuse(known, row) if row["verdict"] in FAILED else None
             message = ": ".join(filter(None, (why, row["verdict"], row["cause"], row["reason"])))
             names = f"{row['backend']}.{row['op']}", f"{row['case']} [{row['dtype']}]"
             outcome: Any = "skipped" if why else _OUTCOMES.get(row["verdict"], "passed")
-            yield Check(*names, outcome, message)
+            yield JUnitCase(*names, outcome, message)
         if not self.complete:
-            yield Check("survey", "is complete", "error", self._title())
+            yield JUnitCase("survey", "is complete", "error", self._title())
         if gaps := unjudged(self._outcomes(), self.optional):
-            yield Check("survey", "judged each backend", "error", "; ".join(gaps))
+            yield JUnitCase("survey", "judged each backend", "error", "; ".join(gaps))
 
     def _title(self) -> str:
         rows = f"{len(self):,} rows" if self.complete else f"{len(self):,} of {self.planned:,} rows"
