@@ -41,7 +41,10 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "a zstd archive",
     b"7z\xbc\xaf": "a 7z archive",
 }
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+_DAMAGE = (
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError),
+    *(zipfile.BadZipFile, NotImplementedError),
+)
 
 #: A name, and the text in pieces of any length with "\n" for every line ending.
 Document = tuple[str, Iterator[str]]

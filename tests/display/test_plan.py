@@ -111,6 +111,7 @@ def test_the_command_line_overrides_a_report_which_overrides_the_file(notebook, 
         ("{name: 1.10, count: 010, atol: 1e-3}", {"name": "1.10", "count": 10, "atol": 0.001}),
         ("{name: no, fast: no, extra: no}", {"name": "no", "fast": False, "extra": "no"}),
         ("{atol: .inf, count: none, fast: 'On'}", {"atol": 1e999, "count": None, "fast": True}),
+        ("{count: !!int 3, name: !!python/name:os.getcwd a}", {"count": 3, "name": "a"}),
         ("extra: [010, '010', 1.0, ~, 12:30]", {"extra": [10, "010", 1.0, None, "12:30"]}),
         (
             "extra: {a: &a {x: 1}, b: {<<: *a, y: 2}}",
@@ -132,11 +133,10 @@ def test_yaml_is_read_as_it_was_meant(notebook, tmp_path, text, values):
         ("- name\n", "name: value"),
         ("", "sets nothing"),
         ("reports:\n  - grid: {}\n", "needs a line 'notebook"),
-        ("a: &a [*a]\n", "not valid YAML"),
-        ("extra: !!python/name:os.getcwd\n", "not valid YAML on line 1"),
+        ("a: &a [*a]\n", "expands to over"),
         (
             "".join(f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9 if n else 1}]\n" for n in range(12)),
-            "expands to too many values",
+            "expands to over",
         ),
     ],
 )

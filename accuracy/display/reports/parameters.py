@@ -6,10 +6,9 @@ PyYAML builds the lists and mappings, and leaves every scalar as text. Its own g
 
 from __future__ import annotations
 
-import json
 from configparser import ConfigParser
 from contextlib import suppress
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,7 +19,7 @@ from accuracy.errors import AccuracyError
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("null", "none", "~", ""))
 _MOST_BYTES = 2**20
 # Aliases can make a short file expand without end.
-_MOST_TOKENS = 10**6
+_MOST_VALUES = 100_000
 
 
 class _Quoted(str):
@@ -28,24 +27,31 @@ class _Quoted(str):
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Of YAML's guesses it keeps only the merge key, `<<`."""
+    """It knows no type but text, and no guess but the merge key `<<`."""
 
-    yaml_implicit_resolvers: ClassVar = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}
+    yaml_constructors: ClassVar = {}
+    yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # noqa: RUF012
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML would let the last of two equal keys win."""
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                line = key.start_mark.line + 1
-                raise AccuracyError(f"the YAML gives {key.value} again on line {line}; keep one")
-            seen.add(str(key.value))
-        return node
+    def construct_scalar(self, node: Any) -> str:
+        return _Quoted(node.value) if node.style else node.value
 
-
-_TextLoader.add_constructor(
-    _TextLoader.DEFAULT_SCALAR_TAG, lambda _, node: (_Quoted if node.style else str)(node.value)
-)
+    def construct_document(self, node: Any) -> Any:
+        nodes = [node]
+        for each in nodes:
+            if len(nodes) > _MOST_VALUES:
+                raise AccuracyError(f"the YAML expands to over {_MOST_VALUES:,} values; use fewer")
+            if isinstance(each, yaml.SequenceNode):
+                nodes += each.value
+            elif isinstance(each, yaml.MappingNode):
+                nodes += chain(*each.value)
+                first: dict[str, Any] = {}
+                for key, _ in each.value:
+                    key.style = None  # a key is plain text, with or without quotes
+                    # PyYAML would let the last of two equal keys win.
+                    if key.id == "scalar" and first.setdefault(key.value, key) is not key:
+                        line = key.start_mark.line + 1
+                        raise AccuracyError(f"{key.value} is given again on line {line}; keep one")
+        return super().construct_document(node)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -121,8 +127,8 @@ def _guess(value: Any) -> Any:
         return [_guess(item) for item in value]
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
-    if type(value) is not str:  # it was quoted, or has a tag
-        return str(value) if isinstance(value, _Quoted) else value
+    if isinstance(value, _Quoted):
+        return str(value)
     if (word := value.strip().lower()) in _WORDS:
         return _WORDS[word]
     for number in (int, float):
@@ -133,11 +139,8 @@ def _guess(value: Any) -> Any:
 
 def _parse(source: bytes | str, where: str) -> Any:
     try:
-        found = yaml.load(source, _TextLoader)
-        if any(islice(json.JSONEncoder().iterencode(found), _MOST_TOKENS, None)):
-            raise AccuracyError(f"{where} expands to too many values; use fewer aliases")
-        return found
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError, LookupError) as error:
+        return yaml.load(source, _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         place = f" on line {mark.line + 1}" if mark else ""
