@@ -6,11 +6,10 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Va
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-from torch.utils._pytree import tree_leaves
-
 from accuracy.errors import AccuracyError
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.gate import Gated, Outcome, objections_to
+from accuracy.internals import tree_leaves
 from accuracy.metrics.logits import kl_divergence, top_agreement
 from accuracy.tables import Shown, Table, printable
 from accuracy.verdict.deferred import Deferred

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
-from torch.utils._pytree import tree_leaves
-
+from accuracy.internals import tree_leaves
 from accuracy.logs import Failure
 from accuracy.logs.results import inert, plural
 from accuracy.tables import Shown, Table
