@@ -28,7 +28,7 @@ _SAMPLE, _BINADES = 2**18, 2**11
 
 
 @dataclass(frozen=True, eq=False)
-class Output:
+class Gathered:
     """Elements of a float output whose true values are finite in its format, one in each row.
     The columns are their real components."""
 
@@ -41,14 +41,14 @@ class Output:
     #: How many of the output's elements each stands for.
     weights: Tensor
     #: Where faults can be planted in the steps. Its elements are the last of these.
-    block: Block | None = None
+    block: Seedbed | None = None
 
-    def __getitem__(self, index: Tensor | slice) -> Output:
+    def __getitem__(self, index: Tensor | slice) -> Gathered:
         true, deviation, drift, weights = (
             x[index].cpu() for x in (self.true, self.deviation, self.drift, self.weights)
         )
         results = {label: x[index].cpu() for label, x in self.results.items()}
-        return Output(self.format, true, deviation, drift, results, weights)
+        return Gathered(self.format, true, deviation, drift, results, weights)
 
     def rounded(self, values: Tensor) -> Tensor:
         return round_to_format(values, self.format)
@@ -67,7 +67,7 @@ class Output:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Seedbed:
     """A small program, and the elements of one of its outputs that count."""
 
     program: Program
@@ -79,7 +79,7 @@ def sizes(values: Tensor) -> Tensor:
     return values[:, 0].abs() if values.shape[1] == 1 else torch.hypot(*values.unbind(1))
 
 
-def gather(trial: Trial, budget: Budget, labels: Sequence[str]) -> Iterator[Output]:
+def gather(trial: Trial, budget: Budget, labels: Sequence[str]) -> Iterator[Gathered]:
     """Each float output that has a finite element, with the results of these backends."""
     truth, small = trial.truth, is_small(trial.program)
     for place, ref in enumerate(trial.program.outputs):
@@ -96,7 +96,7 @@ def gather(trial: Trial, budget: Budget, labels: Sequence[str]) -> Iterator[Outp
         block, used = _of_tile(trial, budget, labels, last, place)
         whole = _joined([*parts, block[:]])
         if len(whole.true):
-            yield replace(whole, block=Block(program, number, used.cpu()))
+            yield replace(whole, block=Seedbed(program, number, used.cpu()))
         elif (precise := trial.comparison["eager"].parts[place].precise).status == Status.UNKNOWN:
             raise UnknownValueError(f"a tolerance needs the precise result: {precise.reason}")
     truth.release()
@@ -105,7 +105,7 @@ def gather(trial: Trial, budget: Budget, labels: Sequence[str]) -> Iterator[Outp
 
 def _of_tile(
     trial: Trial, budget: Budget, labels: Sequence[str], tile: Tile, place: int
-) -> tuple[Output, Tensor]:
+) -> tuple[Gathered, Tensor]:
     """The elements that count, and a mask of them."""
     if tile.box is None:
         precise, allowance = trial.truth.whole()[place], budget.allowance(place)
@@ -120,10 +120,10 @@ def _of_tile(
         for label in labels
     }
     deviation = deviation.maximum(rounding(true, fmt))
-    return Output(fmt, true, deviation, drift, results, true.new_ones(len(true))), used
+    return Gathered(fmt, true, deviation, drift, results, true.new_ones(len(true))), used
 
 
-def _thinned(x: Output, step: int) -> Output:
+def _thinned(x: Gathered, step: int) -> Gathered:
     binades, weights = sizes(x.true).view(torch.int64) >> 52, torch.zeros_like(x.weights)
     errors = (x.errors(values) for values in (x.true + x.drift, *x.results.values()))
     places = torch.arange(len(binades), device=binades.device)
@@ -137,10 +137,10 @@ def _thinned(x: Output, step: int) -> Output:
     return replace(x, weights=weights)[weights > 0]
 
 
-def _joined(parts: Sequence[Output]) -> Output:
+def _joined(parts: Sequence[Gathered]) -> Gathered:
     true, deviation, drift, weights = (
         torch.cat([getattr(x, name) for x in parts])
         for name in ("true", "deviation", "drift", "weights")
     )
     results = {label: torch.cat([x.results[label] for x in parts]) for label in parts[0].results}
-    return Output(parts[0].format, true, deviation, drift, results, weights)
+    return Gathered(parts[0].format, true, deviation, drift, results, weights)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from accuracy.analysis import planted
 from accuracy.analysis.compare import run_trial
-from accuracy.analysis.gathering import Output, gather, sizes
+from accuracy.analysis.gathering import Gathered, gather, sizes
 from accuracy.analysis.trial import Trial
 from accuracy.budget.noisy import UNIFORM, real_parts
 from accuracy.errors import AccuracyError
@@ -179,7 +179,7 @@ def limits_covering(trial: Trial, label: str) -> tuple[float, float] | None:
     return _fitted(outputs, results) if outputs else None
 
 
-def _snr_floor(x: Output) -> float:
+def _snr_floor(x: Gathered) -> float:
     """Two sound kernels, with room for chance where a few elements carry the noise."""
     deviations = x.bounded_deviations()
     if not deviations.any():
@@ -190,14 +190,14 @@ def _snr_floor(x: Output) -> float:
     return _decibels(x.norm(sizes(x.true)), noise)
 
 
-def _gaps(outputs: Sequence[Output]) -> list[str]:
+def _gaps(outputs: Sequence[Gathered]) -> list[str]:
     count = sum(int(x.weights[~sizes(x.deviation).isfinite()].sum()) for x in outputs)
     return [f"{count} elements have no finite budget, and other kernels may fail there."] * (
         count > 0
     )
 
 
-def _fitted(outputs: Sequence[Output], sound: Sequence[Sequence[Tensor]]) -> tuple[float, float]:
+def _fitted(outputs: Sequence[Gathered], sound: Sequence[Sequence[Tensor]]) -> tuple[float, float]:
     """Split each deviation into a part that grows with the value and a part that does not."""
     values = torch.cat([sizes(x.true) for x in outputs])
     deviations = torch.cat([x.bounded_deviations() for x in outputs])
@@ -217,7 +217,7 @@ def _fitted(outputs: Sequence[Output], sound: Sequence[Sequence[Tensor]]) -> tup
     )
     absolute = rest(least if len(values) < _FEW else relative)
     rtol = _rounded_up(margin * relative)
-    errors = [torch.cat(list(map(Output.errors, outputs, results))) for results in sound]
+    errors = [torch.cat(list(map(Gathered.errors, outputs, results))) for results in sound]
     seen = max(float((2 * x.nan_to_num(0, 0) - rtol * values).max()) for x in errors)
     atol = max(margin * absolute, seen)
     fmt = max((x.format for x in outputs), key=lambda each: each.smallest_subnormal)
@@ -235,8 +235,8 @@ def _rounded_up(value: float) -> float:
 
 
 def _faults(
-    outputs: Sequence[Output], start: Sequence[Tensor]
-) -> Iterator[tuple[str, list[Output], list[Tensor]]]:
+    outputs: Sequence[Gathered], start: Sequence[Tensor]
+) -> Iterator[tuple[str, list[Gathered], list[Tensor]]]:
     """Each is planted in the largest output. Those that change nothing are left out."""
     slot = max(range(len(outputs)), key=lambda slot: float(outputs[slot].weights.sum()))
     target, block = outputs[slot], outputs[slot].block
@@ -259,19 +259,19 @@ def _faults(
 def _attempt(
     name: str,
     sound: bool,
-    outputs: Sequence[Output],
+    outputs: Sequence[Gathered],
     values: Sequence[Tensor],
     limits: tuple[float, float, float],
 ) -> Attempt:
     atol, rtol, floor = limits
-    errors = torch.cat(list(map(Output.errors, outputs, values)))
+    errors = torch.cat(list(map(Gathered.errors, outputs, values)))
     allowed = atol + rtol * torch.cat([sizes(x.true) for x in outputs])
     ratio = float((errors / allowed).where(errors > 0, 0).max())
     snr = _snr(outputs, values)
     return Attempt(name, sound, float(errors.max()), ratio, snr, ratio <= 1, snr >= floor)
 
 
-def _snr(outputs: Sequence[Output], values: Sequence[Tensor]) -> float:
+def _snr(outputs: Sequence[Gathered], values: Sequence[Tensor]) -> float:
     """That of the worst output."""
     pairs = zip(outputs, values, strict=True)
     return min(_decibels(x.norm(sizes(x.true)), x.norm(x.errors(y))) for x, y in pairs)

@@ -26,7 +26,7 @@ _MARK_BYTES, _MOST_MARKS = 32, 24
 
 
 @dataclass(frozen=True)
-class Slot:
+class FileInput:
     """An input that a file takes. A size of None is free."""
 
     name: str
@@ -74,7 +74,9 @@ def input_names(fn: Any, inputs: Sequence[Any]) -> list[str]:
     return [*names, *(f"input {k}" for k in range(len(names), count))][:count] + keywords
 
 
-def fed(path: Path, slots: Sequence[Slot], names: list[str], inputs: Sequence[Any]) -> list[Tensor]:
+def fed(
+    path: Path, slots: Sequence[FileInput], names: list[str], inputs: Sequence[Any]
+) -> list[Tensor]:
     """A tensor for each slot: the one of its name, or else the next that is left."""
     given = by_name(dict(zip(names, inputs, strict=True)))
     keys = {name.rpartition(".")[2]: name for name in given} | {name: name for name in given}
@@ -83,9 +85,9 @@ def fed(path: Path, slots: Sequence[Slot], names: list[str], inputs: Sequence[An
     if chosen.count(None) in (0, len(others)):
         remaining = iter(others)
         tensors = [given[name or next(remaining)] for name in chosen]
-        if all(map(Slot.fits, slots, tensors)):
+        if all(map(FileInput.fits, slots, tensors)):
             return [x.detach().to(slot.dtype) for slot, x in zip(slots, tensors, strict=True)]
-    ours = (Slot(name, x.dtype, tuple(x.shape)) for name, x in given.items())
+    ours = (FileInput(name, x.dtype, tuple(x.shape)) for name, x in given.items())
     raise Failed(
         f"{path} takes [{'; '.join(map(str, slots))}], and fn is given "
         f"[{'; '.join(map(str, ours))}]; it was built for other inputs, or from another model"

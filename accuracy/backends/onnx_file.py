@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accuracy.backends.builtin.onnxruntime import INSTALL, load
 from accuracy.backends.model_files import (
-    Slot,
+    FileInput,
     damaged,
     fed,
     input_names,
@@ -55,7 +55,7 @@ def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...], path: Path) -> Prep
     return Prepared(call, _numerics(graph))
 
 
-def _slot(path: Path, entry: Any) -> Slot:
+def _slot(path: Path, entry: Any) -> FileInput:
     import onnx
 
     tensor = entry.type.tensor_type
@@ -63,7 +63,7 @@ def _slot(path: Path, entry: Any) -> Slot:
     if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
         raise Skipped(f"{path} takes {entry.name}, which is no tensor of a dtype that torch has")
     sizes = (x.dim_value if x.dim_value > 0 else None for x in tensor.shape.dim)
-    return Slot(entry.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)
+    return FileInput(entry.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)
 
 
 def _weight_files(path: Path, graph: Any) -> Iterator[Path]:

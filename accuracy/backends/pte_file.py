@@ -14,7 +14,7 @@ from torch import Tensor
 
 from accuracy.backends.builtin.executorch import INSTALL, explained, load, readable
 from accuracy.backends.model_files import (
-    Slot,
+    FileInput,
     damaged,
     fed,
     input_names,
@@ -47,8 +47,8 @@ def prepare(fn: Callable[..., Any], inputs: tuple[Any, ...], path: Path) -> Prep
     if None in takes or any(code not in _DTYPES for code, _ in takes):
         raise Skipped(f"{path} takes an input that is no plain tensor")
     # Its sizes may be the bounds of dynamic ones, so the runtime is the judge of them.
-    exact = [Slot("", _DTYPES[code], sizes) for code, sizes in takes]
-    free = [Slot("", slot.dtype, (None,) * len(slot.shape or ())) for slot in exact]
+    exact = [FileInput("", _DTYPES[code], sizes) for code, sizes in takes]
+    free = [FileInput("", slot.dtype, (None,) * len(slot.shape or ())) for slot in exact]
     names = input_names(fn, inputs)
 
     def call(*inputs: Any) -> Sequence[Tensor]:

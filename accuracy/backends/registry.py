@@ -22,7 +22,7 @@ ENTRY_POINT_GROUP = "accuracy.backends"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Preparer:
     """How to prepare a backend. `device` is the only kind of device it runs on, if it has one."""
 
     prepare: Callable[..., Callable[..., Any]]
@@ -33,7 +33,7 @@ class Recipe:
 
 _BUILT_IN = {x.name.replace("_", "-"): x.name for x in pkgutil.iter_modules(builtin.__path__)}
 _FILES = {".onnx": "onnx_file", ".pte": "pte_file"}
-_registered: dict[str, Recipe] = {}
+_registered: dict[str, Preparer] = {}
 
 
 class Defaults(tuple[str, ...]):
@@ -78,7 +78,7 @@ def register_backend(
         from accuracy.backends.worker import Remote
 
         prepare = partial(Remote, prepare, timeout=timeout)
-    _registered[name] = Recipe(prepare)
+    _registered[name] = Preparer(prepare)
 
 
 def backend_names() -> tuple[str, ...]:
@@ -86,7 +86,7 @@ def backend_names() -> tuple[str, ...]:
     return tuple(dict.fromkeys([*DEFAULT_BACKENDS, *_BUILT_IN, *_registered, *_advertised()]))
 
 
-def registered_backends() -> dict[str, Recipe]:
+def registered_backends() -> dict[str, Preparer]:
     return dict(_registered)
 
 
@@ -105,20 +105,20 @@ def is_model_file(name: object) -> bool:
     return is_path and Path(name).suffix.lower() in _FILES  # type: ignore[arg-type]
 
 
-def recipe_of(name: str) -> Recipe:
+def recipe_of(name: str) -> Preparer:
     """The backend of that name, or an error that lists the names."""
     if name in _BUILT_IN:
         own = vars(import_module(f"{builtin.__name__}.{_BUILT_IN[name]}"))
-        return Recipe(own["prepare"], own.get("DEVICE"), own.get("FOLLOWS_NUMERICS", False))
+        return Preparer(own["prepare"], own.get("DEVICE"), own.get("FOLLOWS_NUMERICS", False))
     if name in _registered:
         return _registered[name]
     if is_model_file(name):
         if not (path := Path(name).expanduser()).is_file():
             raise AccuracyError(f"there is no model file {name}")
         reader = import_module(f"accuracy.backends.{_FILES[path.suffix.lower()]}")
-        return Recipe(partial(reader.prepare, path=path), "cpu")
+        return Preparer(partial(reader.prepare, path=path), "cpu")
     if entry := _advertised().get(name):
-        return Recipe(partial(_prepare_advertised, entry))
+        return Preparer(partial(_prepare_advertised, entry))
     names = backend_names()
     close = difflib.get_close_matches(name, names, n=1)
     guess = f" (did you mean {close[0]!r}?)" if close else ""
@@ -132,7 +132,7 @@ def _prepare_advertised(
     entry: metadata.EntryPoint, fn: Callable[..., Any], inputs: tuple[Any, ...]
 ) -> Callable[..., Any]:
     """Loading is left until the run, so that a broken package costs one row."""
-    loaded = Recipe(entry.load())  # which may register the name, to be isolated
+    loaded = Preparer(entry.load())  # which may register the name, to be isolated
     return _registered.get(entry.name, loaded).prepare(fn, inputs)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from accuracy import internals
 from accuracy.backends import devices, dumps
 from accuracy.backends.prepared import Failed, Prepared, Skipped, root_cause
-from accuracy.backends.registry import Recipe, is_built_in, is_model_file, recipe_of
+from accuracy.backends.registry import Preparer, is_built_in, is_model_file, recipe_of
 from accuracy.errors import describe
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.floats.packing import with_values
@@ -47,7 +47,7 @@ class Backend:
     device: torch.device | None = None
     given: Any = field(default=None, repr=False)
     # Carried along, so that a registered backend can be sent to another process.
-    recipe: Recipe | None = field(default=None, repr=False)
+    recipe: Preparer | None = field(default=None, repr=False)
     #: What the user has declared of it.
     numerics: Numerics = STANDARD
 

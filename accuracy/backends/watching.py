@@ -15,7 +15,7 @@ from accuracy.oracle.recording.isolation import copy_inputs, isolated
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
-class Watch(TorchFunctionMode):
+class Usage(TorchFunctionMode):
     """The parameters that a function reads, and whether it takes a gradient."""
 
     def __init__(self) -> None:
@@ -33,9 +33,9 @@ class Watch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def watch(fn: Callable[..., Any], inputs: tuple[Any, ...], protect: Iterable[Tensor] = ()) -> Watch:
+def watch(fn: Callable[..., Any], inputs: tuple[Any, ...], protect: Iterable[Tensor] = ()) -> Usage:
     """Run `fn` once, on copies of its inputs."""
-    copies, seen = copy_inputs(inputs), Watch()
+    copies, seen = copy_inputs(inputs), Usage()
     with isolated(fn, protect, inputs=inputs), seen:
         fn(*copies)
     return seen

@@ -12,7 +12,7 @@ import typer
 from accuracy.errors import AccuracyError
 
 if TYPE_CHECKING:
-    from accuracy.inputs.loading import Call
+    from accuracy.inputs.loading import LoadedCall
 
 Dtype = Annotated[
     str | None,
@@ -44,14 +44,14 @@ def read_or_drawn(
     shapes: Sequence[str] | None,
     ends: tuple[float | None, float | None],
     seed: int,
-) -> Call:
+) -> LoadedCall:
     """The inputs in the files, or else random ones."""
     from accuracy.inputs.arguments import generated_inputs
-    from accuracy.inputs.loading import Call, inputs_from_files
+    from accuracy.inputs.loading import LoadedCall, inputs_from_files
 
     if not files:
         drawn = generated_inputs(fn, kwargs, shapes or (), dtype, *ends, seed)
-        return Call(list(drawn.items()), {}, [])
+        return LoadedCall(list(drawn.items()), {}, [])
     if shapes or ends != (None, None):
         raise AccuracyError(
             "--shape, --low and --high are for generated inputs; drop them or the files"

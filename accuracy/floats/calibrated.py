@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class QuantizedGrid:
     """One quantized tensor: its float values on the calibration inputs, and the gap between codes.
 
     `scale` is float64, with no dimensions or, per channel, broadcastable to `values`.
@@ -32,13 +32,13 @@ class Quantization:
     compute the same tensors, so a tensor's values identify it in both.
     """
 
-    grids: tuple[Grid, ...]
+    grids: tuple[QuantizedGrid, ...]
     name = "int8_tensor"
 
     def __repr__(self) -> str:
         return repr(self.name)
 
-    def grid_of(self, value: Tensor) -> Grid | None:
+    def grid_of(self, value: Tensor) -> QuantizedGrid | None:
         """The coarsest grid that this tensor, or a rearrangement of it, is rounded to."""
         if not value.is_floating_point() or not value.numel():
             return None
@@ -47,7 +47,7 @@ class Quantization:
         return max(found, key=lambda grid: float(grid.scale.max()), default=None)
 
 
-def _same_tensor(grid: Grid, value: Tensor) -> bool:
+def _same_tensor(grid: QuantizedGrid, value: Tensor) -> bool:
     known = grid.values.double()
     if known.numel() != value.numel() or (grid.scale.ndim and known.shape != value.shape):
         return False

@@ -22,7 +22,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16)
 
 
 @dataclass(frozen=True)
-class Call:
+class LoadedCall:
     """The positional inputs, each with a name for people; the keyword ones; what was left out."""
 
     inputs: list[tuple[str, Any]]
@@ -35,7 +35,7 @@ def inputs_from_files(
     paths: Sequence[Path],
     dtype: str | None = None,
     given: Collection[str] = (),
-) -> Call:
+) -> LoadedCall:
     """`dtype` rounds the floats, or says what raw bits mean. `given` are other keywords."""
     bound = bind([read_tensors(path) for path in paths], named_parameters(fn), given)
     entries = [*bound.positional, *bound.keywords.values()]
@@ -44,7 +44,7 @@ def inputs_from_files(
     if wanted:
         values = _in_dtype(values, wanted)
     count = len(bound.positional)
-    return Call(
+    return LoadedCall(
         [(entry.label, value) for entry, value in zip(entries[:count], values, strict=False)],
         dict(zip(bound.keywords, values[count:], strict=True)),
         [entry.label for entry in bound.unused],

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from accuracy.backends.builtin.nvfuser.lowering import Value, lower
+from accuracy.backends.builtin.nvfuser.lowering import FusionValue, lower
 from accuracy.backends.prepared import Skipped
 from accuracy.oracle.recording.recorder import record
 from tests.backends.fusible import FUSIBLE, inputs_of
@@ -21,7 +21,7 @@ def test_half_inputs_are_widened_and_the_result_narrowed():
     before = fusion.calls[names.index("exp") - 1]
     assert (before.name, before.args, before.kwargs) == (
         "cast",
-        (Value(0),),
+        (FusionValue(0),),
         {"dtype": torch.float32},
     )
     assert fusion.calls[-2].kwargs == {"dtype": torch.float16}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from accuracy import compare
 from accuracy.analysis.compare import measure
 from accuracy.backends.running import Run
-from accuracy.floats.calibrated import Grid, Quantization
+from accuracy.floats.calibrated import Quantization, QuantizedGrid
 from accuracy.floats.numerics import Numerics
 from accuracy.oracle.recording.recorder import record
 from benchmarks.specimens.parts import ALL, BF16, F16, F32, F64, HALVES, truncating
@@ -228,7 +228,7 @@ def test_int8_is_held_to_its_own_grids():
     tensors = x, weight, F.linear(x, weight)
 
     def grids(codes):
-        return [Grid(t, t.abs().max().double() / codes) for t in tensors]
+        return [QuantizedGrid(t, t.abs().max().double() / codes) for t in tensors]
 
     def verdict(codes, quantization):
         first, second, last = grids(codes)

@@ -13,7 +13,7 @@ from torch import nn
 from accuracy.analysis.explain.ports import explain_port
 from accuracy.analysis.explain.result import Advice, Explanation, StepError
 from accuracy.analysis.explain.steps import explain_steps
-from accuracy.analysis.explain.subject import Subject
+from accuracy.analysis.explain.subject import Inquiry
 from accuracy.analysis.runs import Runs
 from accuracy.backends.choosing import resolve
 from accuracy.backends.devices import device_of
@@ -92,7 +92,7 @@ def _by_steps(runs: Runs, label: str) -> Explanation:
     if shapes != (expected := [tuple(ref.shape) for ref in program.outputs]):
         return Explanation(label, f"it returns the shapes {shapes}, and fn {expected}")
     model = runs.fn if runs.fn is runs.model and isinstance(runs.fn, nn.Module) else None
-    return explain_steps(Subject(program, backend, run, runs.oracle, model, runs.arguments))
+    return explain_steps(Inquiry(program, backend, run, runs.oracle, model, runs.arguments))
 
 
 def _one_backend(given: Any, numerics: Any) -> dict[str, Backend]:

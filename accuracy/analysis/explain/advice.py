@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from accuracy.analysis.explain.gaps import combined
 from accuracy.analysis.explain.keeping import with_float32
 from accuracy.analysis.explain.result import Advice
-from accuracy.analysis.explain.subject import Subject
+from accuracy.analysis.explain.subject import Inquiry
 from accuracy.backends.running import run_backend
 from accuracy.errors import AccuracyError
 from accuracy.floats.dtypes import at_least_float32, is_narrow
@@ -36,7 +36,7 @@ _NEARLY_ALL = 0.9
 Layers = tuple[str, ...]
 
 
-def advise(subject: Subject, culprit: Step, shares: Mapping[Step, float]) -> Advice | None:
+def advise(subject: Inquiry, culprit: Step, shares: Mapping[Step, float]) -> Advice | None:
     """Few layers that halve the error or make it finite, or else the best of those tried."""
     if not any(step.module and is_narrow(step.dtype) for step in subject.program.steps):
         return None
@@ -46,7 +46,7 @@ def advise(subject: Subject, culprit: Step, shares: Mapping[Step, float]) -> Adv
 
 
 class _Search:
-    def __init__(self, subject: Subject, culprit: Step, shares: Mapping[Step, float]) -> None:
+    def __init__(self, subject: Inquiry, culprit: Step, shares: Mapping[Step, float]) -> None:
         self.subject, self.culprit, self.shares = subject, culprit, shares
         self.program = subject.program
         self.narrow = [x for x in self.program.steps if x.module and is_narrow(x.dtype)]

@@ -11,7 +11,7 @@ import torch
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import gap, norm
 from accuracy.analysis.explain.ledger import Ledger
-from accuracy.analysis.explain.subject import Subject
+from accuracy.analysis.explain.subject import Inquiry
 from accuracy.budget import Budget
 from accuracy.floats import dtype_name, format_of
 from accuracy.oracle.program import Program, Ref, Step
@@ -24,7 +24,7 @@ _BEYOND = 3
 _AMPLIFIES = 8
 
 
-def culprit_of(subject: Subject, ledger: Ledger, shares: Mapping[Step, float]) -> tuple[Step, str]:
+def culprit_of(subject: Inquiry, ledger: Ledger, shares: Mapping[Step, float]) -> tuple[Step, str]:
     """The faulty step with the largest share and its fault, or else the sound one."""
     ranked = sorted(shares, key=lambda step: -abs(shares[step]))
     usual = _usual_dtype(subject.program)
@@ -43,7 +43,7 @@ def _usual_dtype(program: Program) -> torch.dtype:
     return dtypes.most_common(1)[0][0] if dtypes else program.outputs[0].dtype
 
 
-def _fault(subject: Subject, ledger: Ledger, step: Step, usual: torch.dtype) -> str:
+def _fault(subject: Inquiry, ledger: Ledger, step: Step, usual: torch.dtype) -> str:
     added = ledger.entries[step].added
     if added == math.inf:
         return "gives a NaN or an infinity that an exact step would not"

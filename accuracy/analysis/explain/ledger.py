@@ -10,7 +10,7 @@ from torch import Tensor
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import gap, magnitude, worst
 from accuracy.analysis.explain.parts import Values
-from accuracy.analysis.explain.subject import Subject
+from accuracy.analysis.explain.subject import Inquiry
 from accuracy.oracle.program import Ref, Step
 from accuracy.oracle.truth.result import Precise
 
@@ -18,7 +18,7 @@ _ROUNDS = 4
 
 
 @dataclass(frozen=True)
-class Entry:
+class Account:
     inherited: float = 0.0
     added: float = 0.0
     total: float = 0.0
@@ -29,14 +29,14 @@ class Ledger:
     seen: Values
     #: Each result as an exact step would give it, from the nearest values that were seen.
     local: dict[Ref, Precise]
-    entries: dict[Step, Entry]
+    entries: dict[Step, Account]
 
     def addition(self, ref: Ref) -> Tensor:
         """The error that a tensor gained in its own step, element by element."""
         return gap(self.seen[ref], self.local[ref]).difference
 
 
-def ledger_of(subject: Subject, seen: Values) -> Ledger:
+def ledger_of(subject: Inquiry, seen: Values) -> Ledger:
     """The ledger, without the values that later steps evidently did not use.
 
     A fused kernel rounds what it is made to return, but carries on from the unrounded value. Its
@@ -58,24 +58,24 @@ def ledger_of(subject: Subject, seen: Values) -> Ledger:
     return ledger
 
 
-def _ledger(subject: Subject, seen: Values) -> Ledger:
+def _ledger(subject: Inquiry, seen: Values) -> Ledger:
     local = subject.exact([ref for refs in subject.live.values() for ref in refs], seen)
 
-    def entry(step: Step, ref: Ref) -> Entry:
+    def entry(step: Step, ref: Ref) -> Account:
         true = subject.truth[ref]
         scale = magnitude(true) or magnitude(local[ref])
         inherited = gap(local[ref], true, scale=scale).size
         if ref in seen:
             added, total = (gap(seen[ref], x, scale=scale).size for x in (local[ref], true))
-            return Entry(inherited, added, total)
+            return Account(inherited, added, total)
         if parts.is_exact(step):
-            return Entry(inherited, 0.0, inherited)
-        return Entry(inherited, math.nan, math.nan)
+            return Account(inherited, 0.0, inherited)
+        return Account(inherited, math.nan, math.nan)
 
-    entries = dict.fromkeys(subject.program.steps, Entry())
+    entries = dict.fromkeys(subject.program.steps, Account())
     for step, refs in subject.live.items():
         found = [entry(step, ref) for ref in refs]
-        entries[step] = Entry(
+        entries[step] = Account(
             worst(x.inherited for x in found),
             worst(x.added for x in found),
             worst(x.total for x in found),

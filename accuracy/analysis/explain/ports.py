@@ -11,7 +11,7 @@ from typing import Any
 from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.result import Explanation, StepError
 from accuracy.analysis.explain.steps import explain_steps
-from accuracy.analysis.explain.subject import Subject
+from accuracy.analysis.explain.subject import Inquiry
 from accuracy.analysis.modules.boundaries import Boundary
 from accuracy.analysis.modules.findings import relative_error
 from accuracy.analysis.modules.inspection import Inspection
@@ -65,7 +65,7 @@ def _inside(
     if not working or not is_small(program):
         return (whole,), whole, ""
     own = cache(lambda: _own_piece(runs, label, inspection, target))
-    subject = Subject(
+    subject = Inquiry(
         program, Backend(label, given=own), replace(run, record_again=own), runs.oracle
     )
     try:

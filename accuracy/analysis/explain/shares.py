@@ -18,14 +18,14 @@ from accuracy.analysis.explain import parts
 from accuracy.analysis.explain.gaps import Gap, dot, norm
 from accuracy.analysis.explain.ledger import Ledger
 from accuracy.analysis.explain.parts import Values
-from accuracy.analysis.explain.subject import Subject
+from accuracy.analysis.explain.subject import Inquiry
 from accuracy.oracle.program import Ref, Step, substitute
 from accuracy.oracle.truth.rerun import run_wide
 
 _LARGEST_REMAINDER = 0.25
 
 
-def linear_shares(subject: Subject, ledger: Ledger) -> dict[Step, float] | None:
+def linear_shares(subject: Inquiry, ledger: Ledger) -> dict[Step, float] | None:
     """Every step's share, or None if the program is not near enough to linear in its errors."""
     gaps = subject.gaps(ledger.seen)
     if any(gap.wrong.any() or not gap.known for gap in gaps):
@@ -63,7 +63,7 @@ def _weights(gaps: list[Gap]) -> list[Tensor]:
     ]
 
 
-def _pull_back(subject: Subject, ledger: Ledger, step: Step, pulled: Values) -> Values:
+def _pull_back(subject: Inquiry, ledger: Ledger, step: Step, pulled: Values) -> Values:
     """The derivative of one step, halfway between its true operands and those that it got."""
     varied = [ref for ref in dict.fromkeys(step.operands) if ref in ledger.local]
     varied = [ref for ref in varied if not ref.is_discrete]
@@ -101,7 +101,7 @@ def _pull_back(subject: Subject, ledger: Ledger, step: Step, pulled: Values) -> 
 
 
 def bisect(
-    subject: Subject, final: Values, first_steps: Callable[[int], Values | None]
+    subject: Inquiry, final: Values, first_steps: Callable[[int], Values | None]
 ) -> tuple[Step, float] | None:
     """The step at which most of the error in `final` appears, and its share.
 

@@ -12,14 +12,14 @@ from accuracy.analysis.explain.blame import amplifier_of, culprit_of
 from accuracy.analysis.explain.ledger import Ledger, ledger_of
 from accuracy.analysis.explain.result import Explanation, StepError
 from accuracy.analysis.explain.shares import bisect, linear_shares
-from accuracy.analysis.explain.subject import Subject
+from accuracy.analysis.explain.subject import Inquiry
 from accuracy.backends.registry import is_built_in
 from accuracy.floats import dtype_name
 from accuracy.oracle.program import Step
 from accuracy.words import Status
 
 
-def explain_steps(subject: Subject) -> Explanation:
+def explain_steps(subject: Inquiry) -> Explanation:
     return _report(subject, _investigate(subject))
 
 
@@ -33,7 +33,7 @@ class _Finding:
     obstacle: str = ""
 
 
-def _investigate(subject: Subject) -> _Finding:
+def _investigate(subject: Inquiry) -> _Finding:
     exposed = subject.exposed()
     seen = exposed if exposed and subject.is_reproduced(exposed) else subject.recorded()
     if seen is None and exposed and (subject.is_eager or subject.is_resembled(exposed)):
@@ -60,20 +60,20 @@ def _investigate(subject: Subject) -> _Finding:
     return _Finding(ledger, shares, seen is exposed, "the steps after it have no precise value")
 
 
-def _only_birth(subject: Subject, ledger: Ledger) -> tuple[Step, float] | None:
+def _only_birth(subject: Inquiry, ledger: Ledger) -> tuple[Step, float] | None:
     """The step that makes a wrong NaN or infinity, if all the others that have one inherit it."""
     entries = ledger.entries.items()
     births = [step for step, x in entries if x.added == math.inf and x.inherited != math.inf]
     return (births[0], 1.0) if subject.error == math.inf and len(births) == 1 else None
 
 
-def _is_marred_by_returning(subject: Subject, shares: Mapping[Step, float]) -> bool:
+def _is_marred_by_returning(subject: Inquiry, shares: Mapping[Step, float]) -> bool:
     """An error that was added on the way out, and never read, seems undone by the next step."""
     own = subject.is_eager or is_built_in(subject.backend.name)
     return not own and sum(share for share in shares.values() if share < 0) < -0.1
 
 
-def _by_parts(subject: Subject, ledger: Ledger) -> _Finding:
+def _by_parts(subject: Inquiry, ledger: Ledger) -> _Finding:
     """For an error that goes when every result is returned: run ever longer parts instead."""
     program = subject.program
     working = [step for step in subject.live if not parts.is_exact(step)]
@@ -100,7 +100,7 @@ def _by_parts(subject: Subject, ledger: Ledger) -> _Finding:
     return _Finding(ledger_of(subject, whole | seen), dict([found]), True)
 
 
-def _report(subject: Subject, finding: _Finding) -> Explanation:
+def _report(subject: Inquiry, finding: _Finding) -> Explanation:
     program, ledger, shares = subject.program, finding.ledger, finding.shares
     rows = {
         step: StepError(
@@ -151,7 +151,7 @@ def _size(error: float) -> str:
     return f"the result's relative error is {error:.3g}"
 
 
-def _why_no_culprit(subject: Subject, finding: _Finding) -> str:
+def _why_no_culprit(subject: Inquiry, finding: _Finding) -> str:
     if subject.error == 0:
         return "the result is exact, so no step is to blame"
     if math.isnan(subject.error):

@@ -28,7 +28,7 @@ _FIRST_EFFORT = 0.01
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class Inquiry:
     """A program, and what a backend made of it."""
 
     program: Program

@@ -33,7 +33,7 @@ _ONCE, _ENOUGH = 0.95, 256
 
 
 @dataclass(frozen=True)
-class Finding:
+class BoundaryFinding:
     verdict: Verdict
     reason: str = ""
     error: float = 0.0
@@ -60,7 +60,7 @@ def trial_of(program: Program, run: Run, oracle: Oracle, *, with_eager: bool) ->
     return Trial(program, runs, oracle, (program.given, {}))
 
 
-def finding_of(program: Program, run: Run, oracle: Oracle, *, is_gradient: bool) -> Finding:
+def finding_of(program: Program, run: Run, oracle: Oracle, *, is_gradient: bool) -> BoundaryFinding:
     """Eager runs only where the result is not ok, to see whether it does any better."""
     trial = trial_of(program, run, oracle, with_eager=False)
     finding = _plain_finding(trial)
@@ -74,7 +74,7 @@ def finding_of(program: Program, run: Run, oracle: Oracle, *, is_gradient: bool)
         return finding
     output, (eager,) = run.output, trial.outputs["eager"]
     if _mask_alike(output, eager):
-        return Finding(Verdict.ACCURATE, is_mask=True)
+        return BoundaryFinding(Verdict.ACCURATE, is_mask=True)
     if not is_gradient and (free := undefined_elements(program)) is not None:
         run = replace(run, output=output.where(~(free & output.isfinite()), eager.to(output)))
         trial = trial_of(program, run, oracle, with_eager=True)
@@ -99,16 +99,16 @@ def finding_of(program: Program, run: Run, oracle: Oracle, *, is_gradient: bool)
     return replace(finding, shared=True)
 
 
-def _plain_finding(trial: Trial) -> Finding:
+def _plain_finding(trial: Trial) -> BoundaryFinding:
     trial.judge([LABEL])
     (ruling,), (summary,) = trial.rulings[LABEL], trial.summaries[LABEL]
     if summary is None:
-        return Finding(ruling.verdict, ruling.reason, math.nan, math.nan)
+        return BoundaryFinding(ruling.verdict, ruling.reason, math.nan, math.nan)
     if trial.program.outputs[0].is_discrete:
-        return Finding(
+        return BoundaryFinding(
             ruling.verdict, ruling.reason, 1 - summary.correctly_rounded, summary.max_ulp
         )
-    return Finding(ruling.verdict, ruling.reason, relative_error(summary), summary.max_ulp)
+    return BoundaryFinding(ruling.verdict, ruling.reason, relative_error(summary), summary.max_ulp)
 
 
 def relative_error(summary: Summary) -> float:
@@ -153,7 +153,9 @@ def _rounds_once(program: Program) -> bool:
     return scales or (halves[0].name == "aten._to_copy" and len(wide) > 1)
 
 
-def overflow_of(program: Program, run: Run, oracle: Oracle, *, masks: bool) -> Finding | None:
+def overflow_of(
+    program: Program, run: Run, oracle: Oracle, *, masks: bool
+) -> BoundaryFinding | None:
     """An infinity may be a correctly rounded result, but what goes on from it is lost.
 
     With `masks`, negative ones do not count: a mask of the lowest number overflows to those.
@@ -168,7 +170,7 @@ def overflow_of(program: Program, run: Run, oracle: Oracle, *, masks: bool) -> F
         f"{int(lost.sum())} of {lost.numel()} elements overflow {dtype_name(output.dtype)} on the "
         f"way to the result, with true values up to {largest:.3g}"
     )
-    return Finding(Verdict.WRONG, reason, math.inf, math.inf, cause="early_overflow")
+    return BoundaryFinding(Verdict.WRONG, reason, math.inf, math.inf, cause="early_overflow")
 
 
 def _dtype(program: Program) -> torch.dtype:

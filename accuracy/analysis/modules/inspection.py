@@ -12,7 +12,13 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from accuracy.analysis.modules.boundaries import Boundary
-from accuracy.analysis.modules.findings import LABEL, Finding, finding_of, overflow_of, trial_of
+from accuracy.analysis.modules.findings import (
+    LABEL,
+    BoundaryFinding,
+    finding_of,
+    overflow_of,
+    trial_of,
+)
 from accuracy.analysis.modules.outline import Outline
 from accuracy.analysis.modules.pieces import Cutter
 from accuracy.analysis.trial import Trial
@@ -119,8 +125,8 @@ class Inspection:
     # The findings
 
     @cached_property
-    def findings(self) -> dict[Boundary, Finding]:
-        found: dict[Boundary, Finding] = {}
+    def findings(self) -> dict[Boundary, BoundaryFinding]:
+        found: dict[Boundary, BoundaryFinding] = {}
         with self.settings():
             for target in progress(self.boundaries, description="modules", unit="tensor"):
                 if target in self.hidden:
@@ -132,14 +138,14 @@ class Inspection:
                     self._look_for_undoing(target, found)
         return {x: finding for x, finding in found.items() if x not in self.hidden}
 
-    def _judge(self, target: Boundary, hidden: set[Boundary]) -> Finding:
+    def _judge(self, target: Boundary, hidden: set[Boundary]) -> BoundaryFinding:
         same = self.cutter.piece(target, hidden).same
         if same and target not in self._outputs and self._is_copy(target, same):
-            return Finding(Verdict.ACCURATE)
+            return BoundaryFinding(Verdict.ACCURATE)
         try:
             case = self.case(target, hidden)
             if _is_leaf_itself(*case):
-                return Finding(Verdict.ACCURATE)
+                return BoundaryFinding(Verdict.ACCURATE)
             finding = finding_of(*case, self.oracle, is_gradient=target.ours.is_gradient)
             if (
                 finding.fails
@@ -152,12 +158,12 @@ class Inspection:
             raise
         except AccuracyError as error:  # a rule may refuse the backend's integers
             self.outline.program.check_unchanged()
-            return Finding(Verdict.UNDECIDED, str(error), math.nan, math.nan)
+            return BoundaryFinding(Verdict.UNDECIDED, str(error), math.nan, math.nan)
 
     def _is_copy(self, a: Boundary, b: Boundary) -> bool:
         return a.theirs.key == b.theirs.key or same_bits(self.read(a), self.read(b))
 
-    def _look_for_undoing(self, target: Boundary, found: dict[Boundary, Finding]) -> None:
+    def _look_for_undoing(self, target: Boundary, found: dict[Boundary, BoundaryFinding]) -> None:
         """A backend may divide the work otherwise, as when it folds a norm's weight into the next
         projection. Both then fail apart, and the second undoes the error of the first."""
         between = self._after_failures(target, found, _APART)
@@ -176,7 +182,7 @@ class Inspection:
                 found[reader] = joint if reader is target else self._judge(reader, self.hidden)
 
     def _after_failures(
-        self, target: Boundary, found: dict[Boundary, Finding], reach: int
+        self, target: Boundary, found: dict[Boundary, BoundaryFinding], reach: int
     ) -> set[Boundary]:
         """The failing boundaries shortly before a target, and those between them and it."""
         between: set[Boundary] = set()

@@ -12,7 +12,7 @@ from accuracy.backends.builtin.export import capture
 from accuracy.backends.builtin.xnnpack import delegate, operators_of
 from accuracy.backends.flat import Tensors
 from accuracy.backends.prepared import Prepared, Skipped, require
-from accuracy.floats.calibrated import Grid, Quantization
+from accuracy.floats.calibrated import Quantization, QuantizedGrid
 from accuracy.floats.numerics import Numerics
 from accuracy.oracle.recording.isolation import copy_inputs
 
@@ -50,7 +50,7 @@ def _quantizer() -> Any:
     return Quantizer().set_global(config)
 
 
-def _calibrate(observed: fx.GraphModule, tensors: Tensors) -> tuple[Grid, ...]:
+def _calibrate(observed: fx.GraphModule, tensors: Tensors) -> tuple[QuantizedGrid, ...]:
     from torchao.quantization.pt2e import ObserverBase
 
     seen: list[tuple[Any, Tensor]] = []
@@ -66,12 +66,12 @@ def _calibrate(observed: fx.GraphModule, tensors: Tensors) -> tuple[Grid, ...]:
     for hook in hooks:
         hook.remove()
 
-    def grid(observer: Any, values: Tensor) -> Grid:
+    def grid(observer: Any, values: Tensor) -> QuantizedGrid:
         scale = observer.calculate_qparams()[0].double()
         if scale.numel() == 1:
-            return Grid(values, scale.reshape(()))
+            return QuantizedGrid(values, scale.reshape(()))
         shape = [-1 if axis == observer.ch_axis else 1 for axis in range(values.ndim)]
-        return Grid(values, scale.reshape(shape))
+        return QuantizedGrid(values, scale.reshape(shape))
 
     return tuple(grid(*pair) for pair in seen if pair[0].dtype == torch.int8)
 

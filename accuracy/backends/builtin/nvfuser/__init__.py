@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accuracy.backends.builtin.nvfuser.lowering import Fusion, Value, lower
+from accuracy.backends.builtin.nvfuser.lowering import Fusion, FusionValue, lower
 from accuracy.backends.devices import device_of, move_tensors
 from accuracy.backends.flat import Tensors, specialize
 from accuracy.backends.prepared import Prepared, require
@@ -36,7 +36,7 @@ def _define(fusion: Fusion, tensors: Sequence[Tensor]) -> Any:
     from nvfuser_direct.pytorch_utils import torch_dtype_to_nvfuser_dtype
 
     def translate(argument: Any) -> Any:
-        if isinstance(argument, Value):
+        if isinstance(argument, FusionValue):
             return values[argument.place]
         if isinstance(argument, torch.dtype):
             return torch_dtype_to_nvfuser_dtype(argument)

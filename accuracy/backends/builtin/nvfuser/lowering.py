@@ -22,14 +22,14 @@ from accuracy.oracle.program import Program
 
 
 @dataclass(frozen=True)
-class Value:
+class FusionValue:
     """An input of the fusion or the result of a call, numbered in that order."""
 
     place: int
 
 
 @dataclass(frozen=True)
-class Call:
+class FusionCall:
     """`fd.ops.<name>(*args, **kwargs)`, or `fd.define_scalar`."""
 
     name: str
@@ -39,13 +39,13 @@ class Call:
 
 @dataclass(frozen=True)
 class Fusion:
-    calls: tuple[Call, ...]
-    outputs: tuple[Value, ...]
+    calls: tuple[FusionCall, ...]
+    outputs: tuple[FusionValue, ...]
 
 
 @dataclass(frozen=True)
 class _Operand:
-    value: Value
+    value: FusionValue
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -55,30 +55,30 @@ class _Builder:
 
     def __init__(self, inputs: int) -> None:
         self.inputs = inputs
-        self.calls: list[Call] = []
+        self.calls: list[FusionCall] = []
         self.result = torch.empty(0)
 
-    def emit(self, name: str, *args: Any, **kwargs: Any) -> Value:
+    def emit(self, name: str, *args: Any, **kwargs: Any) -> FusionValue:
         plain = tuple(arg.value if isinstance(arg, _Operand) else arg for arg in args)
-        self.calls.append(Call(name, plain, kwargs))
-        return Value(self.inputs + len(self.calls) - 1)
+        self.calls.append(FusionCall(name, plain, kwargs))
+        return FusionValue(self.inputs + len(self.calls) - 1)
 
-    def scalar(self, number: Any) -> Value:
+    def scalar(self, number: Any) -> FusionValue:
         kinds = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.cdouble}
         return self.emit("define_scalar", number, dtype=kinds[type(number)])
 
-    def widened(self, operand: Any) -> Value:
+    def widened(self, operand: Any) -> FusionValue:
         if not isinstance(operand, _Operand):
             return self.scalar(operand)
         if is_narrow(operand.dtype):
             return self.emit("cast", operand, dtype=torch.float32)
         return operand.value
 
-    def narrowed(self, value: Value) -> Value:
+    def narrowed(self, value: FusionValue) -> FusionValue:
         return self.emit("cast", value, dtype=self.result.dtype)
 
 
-Lowering = Callable[..., Value]
+Lowering = Callable[..., FusionValue]
 
 
 def _elementwise(name: str) -> Lowering:
@@ -86,7 +86,7 @@ def _elementwise(name: str) -> Lowering:
 
 
 def _reduction(name: str) -> Lowering:
-    def lower(b: _Builder, x: _Operand, dims: Sequence[int], **_: Any) -> Value:
+    def lower(b: _Builder, x: _Operand, dims: Sequence[int], **_: Any) -> FusionValue:
         # To nvFuser an empty list of dimensions means all of them.
         return b.narrowed(b.emit(name, b.widened(x), list(dims)) if dims else x.value)
 
@@ -94,7 +94,7 @@ def _reduction(name: str) -> Lowering:
 
 
 def _extreme(name: str) -> Lowering:
-    def lower(b: _Builder, x: _Operand, *options: Any) -> Value:
+    def lower(b: _Builder, x: _Operand, *options: Any) -> FusionValue:
         if options:
             raise Skipped(f"there is no lowering to nvFuser for aten.{name} with indices")
         return _reduction(name)(b, x, range(len(x.shape)))
@@ -104,20 +104,20 @@ def _extreme(name: str) -> Lowering:
 
 def _variance(
     b: _Builder, x: _Operand, dims: Sequence[int], correction: Any = 1, **_: Any
-) -> Value:
+) -> FusionValue:
     correction = 1 if correction is None else correction
     if correction != int(correction) or not dims:
         raise Skipped("nvFuser's variance needs a whole correction and a dimension to reduce")
     return b.narrowed(b.emit("var", b.widened(x), dims=list(dims), correction=int(correction)))
 
 
-def _broadcast(b: _Builder, x: _Operand, shape: Sequence[int], dims: Sequence[int]) -> Value:
+def _broadcast(b: _Builder, x: _Operand, shape: Sequence[int], dims: Sequence[int]) -> FusionValue:
     if not shape:
         return x.value
     return b.emit("broadcast_in_dim", x, shape=list(shape), broadcast_dims=list(dims))
 
 
-def _reshape(b: _Builder, x: _Operand, *_: Any) -> Value:
+def _reshape(b: _Builder, x: _Operand, *_: Any) -> FusionValue:
     shape = list(b.result.shape)
     if not x.shape:
         return _broadcast(b, x, shape, [])
@@ -128,7 +128,7 @@ def _reshape(b: _Builder, x: _Operand, *_: Any) -> Value:
 
 def _slice(
     b: _Builder, x: _Operand, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Value:
+) -> FusionValue:
     if step != 1:
         raise Skipped("nvFuser has no aten.slice with a step")
     starts, ends = [0] * len(x.shape), list(x.shape)
@@ -136,21 +136,21 @@ def _slice(
     return b.emit("slice", x, start_indices=starts, end_indices=ends, strides=[1] * len(starts))
 
 
-def _select(b: _Builder, x: _Operand, dim: int, index: int) -> Value:
+def _select(b: _Builder, x: _Operand, dim: int, index: int) -> FusionValue:
     index %= x.shape[dim]
     return b.emit("squeeze", _slice(b, x, dim, index, index + 1), dims=[dim % len(x.shape)])
 
 
-def _full(b: _Builder, number: Any) -> Value:
+def _full(b: _Builder, number: Any) -> FusionValue:
     shape = list(b.result.shape)
     return b.emit("full", shape=shape, fill_value=b.scalar(number), dtype=b.result.dtype)
 
 
-def _same(b: _Builder, x: _Operand, *_: Any, **__: Any) -> Value:
+def _same(b: _Builder, x: _Operand, *_: Any, **__: Any) -> FusionValue:
     return x.value
 
 
-def _cast(b: _Builder, x: _Operand, *_: Any, **__: Any) -> Value:
+def _cast(b: _Builder, x: _Operand, *_: Any, **__: Any) -> FusionValue:
     return b.narrowed(x.value)
 
 
@@ -231,13 +231,13 @@ def lower(program: Program) -> tuple[Fusion, list[Tensor]]:
     builder = _Builder(len(arguments))
     operands: dict[fx.Node, Any] = {}
 
-    def define(node: fx.Node, value: Value, like: Tensor) -> None:
+    def define(node: fx.Node, value: FusionValue, like: Tensor) -> None:
         if like.dtype not in _DTYPES or not like.numel():
             raise Skipped(f"nvFuser is not given {like.dtype if like.numel() else 'empty'} tensors")
         operands[node] = _Operand(value, tuple(like.shape), like.dtype)
 
     for place, (node, tensor) in enumerate(zip(arguments, [*inputs, *constants], strict=True)):
-        define(node, Value(place), tensor)
+        define(node, FusionValue(place), tensor)
     steps = [node for node in graph.nodes if node.op == "call_function"]
     missing = {_name(node.target) for node in steps if node.target is not getitem} - set(_LOWERINGS)
     if missing:
