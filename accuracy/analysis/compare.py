@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from accuracy.analysis.modules.ruling import with_modules
 from accuracy.analysis.runs import Runs
-from accuracy.analysis.trial import Access, Trial
+from accuracy.analysis.trial import Trial
 from accuracy.backends.choosing import resolve
 from accuracy.backends.registry import DEFAULT_BACKENDS, optional_among
-from accuracy.backends.running import Run
-from accuracy.causes.probes import Arguments
-from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.arrays import takes_arrays
-from accuracy.oracle.recording.result import Recording
-from accuracy.processwide import gradual_underflow
 from accuracy.verdict.results import Comparison, Measurement
 from accuracy.words import Verdict
 
@@ -81,27 +75,3 @@ def run_trial(
     """Record `fn` and run the backends, for the verdicts on their finished outputs."""
     chosen = resolve(backends, numerics)
     return Runs(fn, (inputs, kwargs), chosen, oracle, casts, by_module=False).trial
-
-
-@gradual_underflow()
-def measure(
-    program: Recording,
-    runs: Mapping[str, Run],
-    *,
-    oracle: Any = "auto",
-    arguments: Arguments | None = None,
-) -> dict[str, Measurement]:
-    """Measure finished runs, "eager" among them. With `arguments`, causes may probe a backend."""
-    access = {label: Access(partial(_rerun, run)) for label, run in runs.items() if run.rerun}
-    probed: Arguments | None = None
-    if arguments is not None and not tensors_of(arguments[1]):
-        probed = arguments[0], {}
-    return dict(Trial(program, runs, oracle, probed, access, {}).comparison.items())
-
-
-def _rerun(run: Run, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
-    assert run.rerun is not None
-    try:
-        return Run("ran", run.rerun(*inputs))
-    except Exception:  # a probe that a backend refuses is no evidence
-        return Run("error")

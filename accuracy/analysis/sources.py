@@ -22,6 +22,7 @@ from torch.autograd.function import FunctionMeta
 
 from accuracy.internals import OpOverload
 from accuracy.oracle.program import Program, Ref
+from accuracy.oracle.recording.state import names_in
 
 #: How the script makes a tensor. `memory` holds the bytes of the elements in hexadecimal.
 TENSOR = """def tensor(memory, dtype, shape, strides, offset=0, device="cpu"):
@@ -238,12 +239,7 @@ def _parse(source: str) -> ast.expr:
 
 def _outer_names(code: CodeType) -> set[str]:
     """The names that a function may look up outside itself."""
-
-    def looked_up(code: CodeType) -> set[str]:
-        inner = (looked_up(x) for x in code.co_consts if isinstance(x, CodeType))
-        return set(code.co_names).union(*inner)
-
-    return (looked_up(code) - {*code.co_varnames, *code.co_cellvars}) | set(code.co_freevars)
+    return ({*names_in(code)} - {*code.co_varnames, *code.co_cellvars}) | set(code.co_freevars)
 
 
 def _node_of(code: CodeType) -> ast.FunctionDef | ast.Lambda:

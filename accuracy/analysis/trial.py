@@ -31,6 +31,7 @@ from accuracy.oracle.tiles.tiling import Tile, Tiling, at_home
 from accuracy.oracle.truth.api import settle, truth_of
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
+from accuracy.taps.shelf import same_bits
 from accuracy.verdict.excuses import eager_without_upcasts
 from accuracy.verdict.hearing import Hearing
 from accuracy.verdict.judging import hear
@@ -54,12 +55,13 @@ class Access:
 class Trial:
     """A `program` that is no recording has one output, and its runs return that tensor."""
 
+    @gradual_underflow()
     def __init__(
         self,
         program: Program,
         runs: Mapping[str, Run],
-        oracle: Any,
-        arguments: Arguments | None,
+        oracle: Any = "auto",
+        arguments: Arguments | None = None,
         access: Mapping[str, Access] = {},
         limits: Mapping[str, Any] = {},
     ) -> None:
@@ -191,7 +193,7 @@ class Trial:
             other
         ):
             return False
-        same = all(map(_same_bits, self.outputs[label], self.outputs[other]))
+        same = all(map(same_bits, self.outputs[label], self.outputs[other]))
         return same and self._held(label) == self._held(other)
 
     def passes(self, label: str) -> bool:
@@ -337,7 +339,7 @@ class Trial:
             return None
         mine, eager = self.outputs[label], self.outputs["eager"]
         if all(
-            self._precise[i].status != Status.UNKNOWN and _same_bits(mine[i], eager[i])
+            self._precise[i].status != Status.UNKNOWN and same_bits(mine[i], eager[i])
             for i in places
         ):
             return "same"
@@ -383,15 +385,6 @@ class Trial:
             lambda: [self._unfused[i] for i in places],
             [gradients[i] for i in places],
         )
-
-
-def _same_bits(a: Tensor, b: Tensor) -> bool:
-    if a is b:
-        return True
-    if (a.dtype, a.device, a.shape) != (b.dtype, b.device, b.shape) or a.is_complex():
-        return False
-    whole = getattr(torch, f"int{8 * a.itemsize}")
-    return torch.equal(*(x.to_dense().resolve_neg().view(whole) for x in (a, b)))
 
 
 def _all_causes(parts: Sequence[Measurement]) -> tuple[Cause, ...]:

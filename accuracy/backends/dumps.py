@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accuracy import internals
 from accuracy.backends.prepared import Failed
-from accuracy.oracle.program import tensors_of
+from accuracy.oracle.program import tensors_of, with_tensors
 from accuracy.oracle.recording.result import Written
 
 
@@ -57,9 +57,6 @@ def of_file(given: Any, expected: Any, path: str) -> tuple[Any, tuple[int, ...]]
 
 
 def _filled(expected: Any, found: list[Tensor | None]) -> tuple[Any, tuple[int, ...]]:
-    leaves, spec = internals.tree_flatten(expected)
-    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    for place, tensor in zip(places, found, strict=True):
-        leaves[place] = leaves[place] if tensor is None else tensor
+    pairs = zip(tensors_of(expected), found, strict=True)
     omitted = tuple(place for place, tensor in enumerate(found) if tensor is None)
-    return internals.tree_unflatten(leaves, spec), omitted
+    return with_tensors(expected, (own if x is None else x for own, x in pairs)), omitted

@@ -17,7 +17,7 @@ from torch.autograd.function import Function, FunctionCtx
 
 from accuracy import internals
 from accuracy.errors import AccuracyError
-from accuracy.oracle.program import Ref, Step, tensors_of
+from accuracy.oracle.program import Ref, Step, tensors_of, with_tensors
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.recording.result import Recording, Written
@@ -40,8 +40,8 @@ class Forward:
 
         given = tensors_of((args, kwargs))
         values = self.program.replay([x.clone() for x in given], run)
-        made = iter(x.detach() if k in self.constant else x for k, x in enumerate(values))
-        result = internals.tree_map_only(Tensor, lambda _: next(made), self.program.result)
+        made = (x.detach() if k in self.constant else x for k, x in enumerate(values))
+        result = with_tensors(self.program.result, made)
         if not isinstance(result, Written):
             return result
         held = held_tensors(args, kwargs)

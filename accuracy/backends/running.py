@@ -21,7 +21,7 @@ from accuracy.backends.registry import Preparer, is_built_in, is_model_file, rec
 from accuracy.errors import describe
 from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.floats.packing import with_values
-from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.program import Program, map_tensors, tensors_of
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.arrays import as_tensor
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
@@ -56,22 +56,12 @@ class Backend:
         return self.name is not None or callable(self.given)
 
     def prepare(
-        self,
-        fn: Callable[..., Any],
-        inputs: Sequence[Any],
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Prepared:
-        """A callable of such inputs, with no copying or isolation. Either may raise Skipped."""
-        bound = dict(kwargs or {})
-        prepared = self._prepare(fn, tuple(inputs), bound)
-        return replace(prepared, call=lambda *inputs: prepared.call(inputs, bound, ()), record=None)
-
-    def _prepare(
         self, fn: Callable[..., Any], inputs: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Prepared:
-        """Like `prepare`, but the result is called with `(inputs, kwargs, written)`.
+        """A callable of `(inputs, kwargs, written)`, with no copying or isolation.
 
-        `written` names the arguments' tensors that are part of the output.
+        `written` names the arguments' tensors that are part of the output. Either may raise
+        Skipped.
         """
         if self.name is None:
             given = self.given
@@ -166,12 +156,11 @@ class _WithKeywords(nn.Module):
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """What came of running a backend. `rerun` raises if the backend does."""
+    """What came of running a backend."""
 
     status: Literal["ran", "skipped", "error"]
     output: Any = None
     reason: str = ""
-    rerun: Callable[..., Any] | None = None
     numerics: Numerics = STANDARD
     #: The type of device whose arithmetic it had; empty for a result that may be from anywhere.
     device: str = "cpu"
@@ -200,14 +189,15 @@ class Ready:
         if isinstance(prepared, Run):
             return prepared
 
+        arguments, can_rerun = (tuple(inputs), dict(kwargs or {})), self.backend.can_rerun
         written = self.program.written if self.program else ()
 
-        def call(*inputs: Any) -> Any:
+        def call() -> Any:
             with _untouched(self.backend, self.fn, self.program, (inputs, kwargs)):
-                output = prepared.call(*copy_inputs((inputs, dict(kwargs or {}))), written)
+                output = prepared.call(*copy_inputs(arguments), written)
                 # Two steps, so that by the second nothing of ours holds the backend's tensors.
-                output = _map_once(Tensor.detach, output)
-                output = _map_once(_kept, output)
+                output = map_tensors(Tensor.detach, output)
+                output = map_tensors(_kept, output)
                 if (device := devices.device_of(output)).type == "cuda":
                     torch.cuda.synchronize(device)  # so that a kernel's fault is raised here
                 return output
@@ -218,18 +208,15 @@ class Ready:
 
         allocations = devices.gpu_allocations()
         try:
-            output, omitted = self._completed(call(*inputs))
+            output, omitted = self._completed(call())
         except (Exception, SystemExit) as error:
             return _excuse(error)
-        rerun = call if self.backend.can_rerun else None
-        own = None
-        if prepared.record:
-            own = cache(partial(prepared.record, *copy_inputs((tuple(inputs), dict(kwargs or {})))))
+        own = cache(partial(prepared.record, *copy_inputs(arguments))) if prepared.record else None
         device = self.backend.device or devices.device_of((inputs, kwargs, output), self.fn)
         place = "cuda" if devices.gpu_allocations() > allocations else device.type
-        place = prepared.imitates or (place if rerun or place != "cpu" else "")
+        place = prepared.imitates or (place if can_rerun or place != "cpu" else "")
         numerics = prepared.numerics | self.backend.numerics
-        run = Run("ran", output, "", rerun, numerics, place, own, record_again if rerun else None)
+        run = Run("ran", output, "", numerics, place, own, record_again if can_rerun else None)
         return replace(run, omitted=omitted, inner_tensors=prepared.inner_tensors)
 
     def _completed(self, output: Any) -> tuple[Any, tuple[int, ...] | None]:
@@ -256,10 +243,10 @@ def prepare_backend(
     try:
         if backend.name is None or (backend.name in ("eager", "refs") and not backend.device):
             # These run nothing yet, so the copies can be spared.
-            prepared = backend._prepare(fn, tuple(inputs), dict(kwargs or {}))
+            prepared = backend.prepare(fn, tuple(inputs), dict(kwargs or {}))
         else:
             with _untouched(backend, fn, program, (inputs, kwargs)):
-                prepared = backend._prepare(fn, *copy_inputs((tuple(inputs), dict(kwargs or {}))))
+                prepared = backend.prepare(fn, *copy_inputs((tuple(inputs), dict(kwargs or {}))))
     except (Exception, SystemExit) as error:
         prepared = _excuse(error)
     return Ready(backend, fn, program, prepared)
@@ -288,12 +275,6 @@ def _untouched(backend: Backend, fn: Any, program: Recording | None, inputs: Any
         if isinstance(backend.given, nn.Module):
             stack.enter_context(isolated(backend.given, is_kernel=True))
         yield
-
-
-def _map_once(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """A tensor that is both returned and written stays one tensor."""
-    changed = {key: change(x) for key, x in {id(x): x for x in tensors_of(tree)}.items()}
-    return internals.tree_map_only(Tensor, lambda x: changed[id(x)], tree)
 
 
 def _kept(tensor: Tensor) -> Tensor:

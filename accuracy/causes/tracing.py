@@ -17,14 +17,12 @@ from torch import Tensor
 
 from accuracy.causes.elements import Elements, flat_real
 from accuracy.internals import tree_map_only
-from accuracy.oracle.program import Program, Ref, Step, needed_steps
+from accuracy.oracle.program import Program, Ref, Runner, Step, needed_steps
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record, same_values
 from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.truth.rerun import run_wide
 from accuracy.verdict.matching import matched_outputs
-
-Runner = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
 
 #: A kernel of more torch calls than this is treated as a black box.
 MOST_CALLS = 20_000

@@ -190,6 +190,13 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not exotic
 
 
+def is_ordinary(x: Any) -> bool:
+    """Whether it is a tensor with memory of its own that can be read as it stands."""
+    if not issubclass(type(x), Tensor) or torch.nn.parameter.is_lazy(x):
+        return False
+    return has_plain_memory(x) and unwrap(x) is x and not is_symbolic_zero(x)
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is a subclass that computes on plain tensors that it holds, as torchao's do."""
     return _python_dispatch.is_traceable_wrapper_subclass(tensor) and not tensor.is_nested

@@ -15,6 +15,7 @@ from accuracy.floats.numerics import Numerics
 from accuracy.internals import (
     OpOverload,
     tree_leaves,
+    tree_map_only,
     version,
 )
 
@@ -90,6 +91,18 @@ def collect(tree: Any, kind: Any) -> list[Any]:
 def tensors_of(tree: Any) -> list[Tensor]:
     """The tensors in a user's nested structure, in order."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(tree: Any, items: Iterable[Any]) -> Any:
+    """The structure with one item in the place of each of its tensors, in order."""
+    remaining = iter(items)
+    return tree_map_only(Tensor, lambda _: next(remaining), tree)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Each tensor is changed once, so one that stands in two places stays one tensor."""
+    changed = {key: change(x) for key, x in {id(x): x for x in tensors_of(tree)}.items()}
+    return tree_map_only(Tensor, lambda x: changed[id(x)], tree)
 
 
 def operator_name(op: Any) -> str:

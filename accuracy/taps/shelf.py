@@ -104,4 +104,10 @@ def bytes_of(tensor: Tensor) -> Tensor:
 def same_bits(a: Tensor, b: Tensor) -> bool:
     if a is b or (a.shape, a.dtype) != (b.shape, b.dtype):
         return a is b
-    return not a.numel() or torch.equal(bytes_of(a).to(b.device), bytes_of(b))
+    return torch.equal(_words(a).to(b.device), _words(b))
+
+
+def _words(x: Tensor) -> Tensor:
+    x = x.detach().to_dense().resolve_conj().resolve_neg()
+    x = torch.view_as_real(x) if x.is_complex() else x
+    return x.view(getattr(torch, f"int{8 * x.itemsize}"))

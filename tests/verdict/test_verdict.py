@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from accuracy import compare
-from accuracy.analysis.compare import measure
+from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
 from accuracy.floats.calibrated import Quantization, QuantizedGrid
 from accuracy.floats.numerics import Numerics
@@ -234,7 +234,7 @@ def test_int8_is_held_to_its_own_grids():
         first, second, last = grids(codes)
         output = last.round(F.linear(first.round(x), second.round(weight))).float()
         runs = {"eager": Run("ran", output, numerics=Numerics(intermediates=quantization))}
-        return measure(program, runs)["eager"].verdict
+        return Trial(program, runs).comparison["eager"].verdict
 
     program, int8 = record(F.linear, [x, weight], None), Quantization(tuple(grids(127)))
     assert verdict(127, int8) == "within_budget"

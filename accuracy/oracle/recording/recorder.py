@@ -14,7 +14,16 @@ from torch import Tensor
 from accuracy import internals
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats.packing import with_values
-from accuracy.oracle.program import Looks, Ref, Step, collect, needed_steps, substitute, tensors_of
+from accuracy.oracle.program import (
+    Looks,
+    Ref,
+    Step,
+    collect,
+    map_tensors,
+    needed_steps,
+    substitute,
+    tensors_of,
+)
 from accuracy.oracle.recording.calls import Calls
 from accuracy.oracle.recording.casts import check_casts, with_casts
 from accuracy.oracle.recording.checking import as_run, same_values, unreproduced, without_value
@@ -250,10 +259,7 @@ def _trace(
         ):
             result = Written(result, written)
     outputs = [trace.read(tensor) for tensor in tensors_of(result)]
-    leaves, spec = internals.tree_flatten(result)
-    kept = {id(x): x for x in leaves if isinstance(x, Tensor)}
-    kept = {key: _kept(trace, x) for key, x in kept.items()}
-    leaves = [kept.get(id(x), x) for x in leaves]
+    result = map_tensors(lambda x: _kept(trace, x), result)
     mutated = [tensor for key, tensor in trace.mutated.items() if key not in own]
     mutated += [
         x
@@ -261,7 +267,6 @@ def _trace(
         if x.grad is not gradient and storage_key(x) not in own
     ]
     _doubt_strangers(trace, inputs, outputs)
-    result = internals.tree_unflatten(leaves, spec)
     trace.steps[:] = with_casts(trace.steps, casts)
     whole = Recording(
         trace.steps,

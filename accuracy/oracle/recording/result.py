@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from accuracy.internals import TreeSpec, register_container, tree_flatten, tree_unflatten
-from accuracy.oracle.program import Program
+from accuracy.internals import TreeSpec, register_container, tree_unflatten
+from accuracy.oracle.program import Program, with_tensors
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,7 @@ def restructure(result: Any, items: Sequence[Any], *, with_writes: bool = False)
     Those of its writes stand in for a result without tensors. Otherwise they are left out,
     or `with_writes` follow the rest: by name in a dict, and else in a tuple.
     """
-    leaves, spec = tree_flatten(result)
-    remaining = iter(items)
-    whole = tree_unflatten([next(remaining) if isinstance(x, Tensor) else x for x in leaves], spec)
+    whole = with_tensors(result, items)
     if not isinstance(whole, Written):
         return whole
     returned, written = whole.returned, tuple(whole.written.values())

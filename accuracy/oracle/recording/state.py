@@ -22,11 +22,12 @@ _DEPTH, _LONGEST_COLLECTION = 5, 256
 _LIBRARIES = {"torch", "numpy", "mpmath", "accuracy"}
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that a function names, in its inner functions too."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
 def _is_record(x: Any) -> bool:
@@ -40,7 +41,7 @@ def _in_library(x: Any) -> bool:
 
 def _referents(x: Any) -> Iterator[Any]:
     if isinstance(x, FunctionType) and not _in_library(x):
-        yield from (x.__globals__.get(name) for name in _names(x.__code__))
+        yield from (x.__globals__.get(name) for name in names_in(x.__code__))
         yield from x.__defaults__ or ()
         for cell in x.__closure__ or ():
             with suppress(ValueError):  # a variable that has no value yet
@@ -110,10 +111,8 @@ def _rebind(saved: list[tuple[Tensor, Tensor, bool, Tensor | None]]) -> None:
                 tensor.grad = gradient
 
 
-def _is_ordinary_leaf(x: Tensor | None) -> bool:
-    if x is None or nn.parameter.is_lazy(x):
-        return False
-    return x.is_leaf and internals.unwrap(x) is x and internals.has_plain_memory(x)
+def _is_ordinary_leaf(x: Any) -> bool:
+    return internals.is_ordinary(x) and x.is_leaf
 
 
 def captured_tensors(fn: Any) -> list[Tensor]:
@@ -121,7 +120,7 @@ def captured_tensors(fn: Any) -> list[Tensor]:
     found = list(_reachable([fn]))
     found += [value for x in found for slots in _slots(x) for value in slots.values()]
     with internals.no_torch_function():
-        return [x for x in found if isinstance(x, Tensor) and _is_ordinary_leaf(x)]
+        return [x for x in found if _is_ordinary_leaf(x)]
 
 
 def named_state(fn: Any) -> dict[str, Tensor]:
@@ -161,7 +160,7 @@ def keep_state(stack: ExitStack, roots: Iterable[Any]) -> None:
         stack.callback(_refill, slots, dict(slots))
     with internals.no_torch_function():
         leaves = [t for x in found for t in _tensors(x) if _is_ordinary_leaf(t)]
-        leaves += [t.grad for t in leaves if t.grad is not None and _is_ordinary_leaf(t.grad)]
+        leaves += [t.grad for t in leaves if _is_ordinary_leaf(t.grad)]
         if leaves:
             with torch.inference_mode(False):
                 stack.callback(_rebind, [(t, t.data, t.requires_grad, t.grad) for t in leaves])

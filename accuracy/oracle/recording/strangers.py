@@ -47,8 +47,7 @@ class Strangers:
         """Tensors that Python holds. An attribute, such as `.grad`, is wrapped when first read."""
         with internals.no_torch_function():
             for x in tensors:
-                plain = internals.unwrap(x) is x and internals.has_plain_memory(x)
-                if plain and not internals.is_symbolic_zero(x) and not self._memory.knows(x):
+                if internals.is_ordinary(x) and not self._memory.knows(x):
                     self._brought.setdefault(storage_key(x), None if is_attribute else id(x))
 
     def made_unseen(self, written: Collection[Any]) -> Iterator[Ref]:

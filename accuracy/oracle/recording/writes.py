@@ -29,28 +29,19 @@ def with_writes(
     return Written(returned, {name: held[name] for name in names if name in held})
 
 
-def _is_plain(x: Any) -> bool:
-    return (
-        isinstance(x, Tensor)
-        and not nn.parameter.is_lazy(x)
-        and internals.has_plain_memory(x)
-        and internals.unwrap(x) is x
-    )
-
-
 class Before:
     """The arguments' tensors as a call found them."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         held = held_tensors(args, kwargs).items()
-        self.storages = {name: storage_key(x) for name, x in held if _is_plain(x)}
+        self.storages = {name: storage_key(x) for name, x in held if internals.is_ordinary(x)}
 
     def written(self, memory: Memory, changed: set[int]) -> dict[str, Tensor]:
         """Those written to or replaced since, each once. `changed` has others, by identity."""
         found: dict[int, tuple[str, Tensor]] = {}
         for name, x, holder in walk(self.args, self.kwargs):
-            if not _is_plain(x):
+            if not internals.is_ordinary(x):
                 continue
             # A module makes and casts its own tensors as it sees fit.
             replaced = name not in self.storages or self.storages[name] != storage_key(x)

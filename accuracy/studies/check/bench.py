@@ -20,6 +20,7 @@ from accuracy.backends.running import Backend, Run, prepare_backend
 from accuracy.causes.probes import Arguments
 from accuracy.errors import AccuracyError
 from accuracy.floats import format_of
+from accuracy.floats.dtypes import is_finite
 from accuracy.inputs import layouts
 from accuracy.oracle.program import Program, tensors_of
 from accuracy.oracle.recording.arguments import held_tensors
@@ -27,7 +28,6 @@ from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.recording.state import named_state
 from accuracy.studies.check import conduct
 from accuracy.studies.check.draws import Recipe
-from accuracy.studies.check.roles import is_finite
 from accuracy.studies.check.stand import Manner, Stand, stand_for
 from accuracy.verdict.ruling import Ruling
 from accuracy.words import FAULTY, Verdict

@@ -12,6 +12,7 @@ from torch import Tensor
 from accuracy import internals
 from accuracy.errors import AccuracyError
 from accuracy.floats import FORMATS
+from accuracy.floats.dtypes import is_finite
 from accuracy.inputs.layouts import can_lay_out
 from accuracy.oracle.program import Program, Ref, Step, collect
 from accuracy.oracle.recording.recorder import record
@@ -143,11 +144,6 @@ def _is_mask(x: Tensor) -> bool:
 
 def _outline(program: Program) -> list[torch.Size]:
     return [ref.shape for step in program.steps for ref in step.outputs]
-
-
-def is_finite(x: Tensor) -> bool:
-    x = x.detach().to_dense()
-    return not x.is_floating_point() or bool((x.float() if x.itemsize == 1 else x).isfinite().all())
 
 
 def _of_reals(x: Tensor, is_input: bool) -> Role:

@@ -15,10 +15,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from accuracy import internals
 from accuracy.causes.probes import Arguments
 from accuracy.errors import AccuracyError
+from accuracy.floats.dtypes import is_finite
 from accuracy.inputs import layouts
-from accuracy.oracle.program import Program, tensors_of
+from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
-from accuracy.studies.check.roles import Role, is_finite, role_of
+from accuracy.oracle.recording.result import Recording
+from accuracy.studies.check.roles import Role, role_of
 
 #: A dimension of an input: the place of its slot, and its own.
 Axis = tuple[int, int]
@@ -59,7 +61,7 @@ class Space:
         self,
         fn: Callable[..., Any],
         arguments: Arguments,
-        program: Program,
+        program: Recording,
         state: Mapping[str, Tensor],
         hold: Callable[[Mapping[str, Tensor]], Any],
         pin: Mapping[Any, Any],

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from accuracy.analysis.compare import measure
+from accuracy.analysis.trial import Access, Trial
 from accuracy.backends.choosing import resolve
 from accuracy.backends.devices import device_of
 from accuracy.backends.running import Backend, Ready, Run, prepare_backend
@@ -32,6 +31,7 @@ from accuracy.progress import progress
 from accuracy.studies.outputs import by_output, signal_of
 from accuracy.studies.stress.cases import GROUPS, Arguments, StressCase, cases_of, replace_tensors
 from accuracy.studies.stress.result import Stress, StressRow
+from accuracy.taps.shelf import same_bits
 from accuracy.verdict.results import Cause, Measurement
 from accuracy.words import Verdict
 
@@ -184,9 +184,11 @@ class _Bench:
         runs = {label: ready.run(*arguments) for label, ready in readies.items()}
 
         def judge(run: Run) -> Measurement:
-            return measure(program, {"eager": runs["eager"], "": run}, oracle=self.oracle)[""]
+            return Trial(program, {"eager": runs["eager"], "": run}, self.oracle).comparison[""]
 
-        for label, found in measure(program, runs, arguments=arguments, oracle=self.oracle).items():
+        access = {label: Access(x.run) for label, x in readies.items() if x.backend.can_rerun}
+        probed = None if tensors_of(arguments[1]) else arguments
+        for label, found in Trial(program, runs, self.oracle, probed, access).comparison.items():
             ready, run, cause = readies[label], runs[label], None
             if case.name == "run twice" and run.status == "ran":
                 found, cause = self._repeated(ready, run, found, program, judge)
@@ -289,15 +291,8 @@ def _severity(measurement: Measurement) -> int:
 
 
 def _same_bits(first: Run, second: Run) -> bool:
-    def bits(tensor: Tensor) -> tuple[object, ...]:
-        flat = (
-            tensor.to_dense().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-        )
-        return tensor.shape, tensor.dtype, flat.view(torch.uint8).cpu().numpy().tobytes()
-
-    return first.status == second.status and (
-        list(map(bits, tensors_of(first.output))) == list(map(bits, tensors_of(second.output)))
-    )
+    a, b = tensors_of(first.output), tensors_of(second.output)
+    return (first.status, len(a)) == (second.status, len(b)) and all(map(same_bits, a, b))
 
 
 def _layout(arguments: Arguments) -> list[object]:

@@ -18,6 +18,7 @@ from accuracy.floats import dtype_name
 from accuracy.inputs import opinfo
 from accuracy.inputs.values import POISONS, VALUES
 from accuracy.oracle.program import tensors_of
+from accuracy.oracle.recording.state import names_in
 from accuracy.studies.stress.cases import replace_tensors
 from accuracy.studies.survey.rows import Place
 
@@ -170,16 +171,10 @@ def fingerprint(value: Any) -> str:
 
 def _globals(function: types.FunctionType) -> Iterator[Any]:
     """A notebook has no file that would show a change in these."""
-
-    def names(code: types.CodeType) -> Iterator[str]:
-        yield from code.co_names
-        for inner in code.co_consts:
-            yield from names(inner) if isinstance(inner, types.CodeType) else ()
-
     scope = function.__globals__
     if str(scope.get("__name__")).partition(".")[0] in ("torch", "accuracy"):
         return
-    for value in map(scope.get, names(function.__code__)):
+    for value in map(scope.get, names_in(function.__code__)):
         own = isinstance(value, types.FunctionType) and value.__globals__ is scope
         if own or isinstance(value, str | int | float | complex | Tensor | torch.nn.Module):
             yield value
