@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 
 from accuracy.errors import AccuracyError
-from accuracy.logs.containers import Unpacker, with_start
+from accuracy.logs.containers import Unpacker
 from accuracy.logs.jsontext import is_json, unfold
 from accuracy.logs.junit import JUnitReader, is_junit
 from accuracy.logs.merging import FIGURES, Sightings
 from accuracy.logs.results import Failures, plural
 from accuracy.logs.scanner import Scanner
+from accuracy.tables import printable
 
 _PIECE = 2**18
+# So many characters show whether a text is XML or JSON.
+_START = 8192
 _MAX_NOTES = 20
 
 _Document = tuple[str | None, Iterator[str]]
@@ -67,8 +71,11 @@ def _scan(
     """Read what one path holds, and say what keeps it from showing that its tests passed."""
     doubts, passed = [], 0
     for name, pieces in documents:
-        source = name and _printable(name)
-        start, pieces = with_start(pieces, 8192)
+        source = name and printable(name, one_line=True)
+        start = ""
+        while len(start) < _START and (piece := next(pieces, None)) is not None:
+            start += piece
+        pieces = itertools.chain([start], pieces)
         text: Iterator[str | int] = pieces
         if is_junit(start):
             text = JUnitReader(source or "the log", notes).read(pieces)
@@ -119,9 +126,5 @@ def _read(paths: Iterable[tuple[str, Iterable[_Document]]], notes: list[str]) ->
         )
     if not failures:
         notes.insert(0, "The log holds no numerical failure in a known wording.")
-    texts = (tuple(map(_printable, each)) for each in (notes, doubts))
+    texts = (tuple(printable(x, one_line=True) for x in each) for each in (notes, doubts))
     return Failures(failures, reported or None, *texts)
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 from accuracy.internals import tree_leaves
 from accuracy.logs import Failure
-from accuracy.logs.results import inert, plural
-from accuracy.tables import Shown, Table
+from accuracy.logs.results import plural
+from accuracy.tables import Shown, Table, inert
 from accuracy.verdict.results import Comparison
 from accuracy.words import FAULTY
 
