@@ -194,7 +194,7 @@ def is_ordinary(x: Any) -> bool:
     """Whether it is a tensor with memory of its own that can be read as it stands."""
     if not issubclass(type(x), Tensor) or torch.nn.parameter.is_lazy(x):
         return False
-    return has_plain_memory(x) and unwrap(x) is x and not is_symbolic_zero(x)
+    return has_plain_memory(x) and not is_symbolic_zero(x) and unwrap(x) is x
 
 
 def is_wrapper(tensor: Tensor) -> bool:

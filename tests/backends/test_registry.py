@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -92,3 +95,19 @@ def test_a_bad_choice_of_backends_is_refused_with_the_remedy(backends, words):
 def test_a_bad_registration_is_refused(name, prepare, options, words):
     with pytest.raises(AccuracyError, match=words):
         accuracy.register_backend(name, prepare, **options)
+
+
+def test_a_module_among_the_built_in_ones_is_a_backend(tmp_path):
+    (tmp_path / "cpu_only.py").write_text(
+        'DEVICE = "cpu"\n\ndef prepare(fn, inputs):\n    return lambda x: fn(x) * 1.01\n'
+    )
+    script = f"""
+from accuracy.backends import builtin
+builtin.__path__.append({str(tmp_path)!r})
+import accuracy, pytest, torch
+found = accuracy.compare(torch.exp, torch.ones(3), backends=["cpu-only"])["cpu-only"]
+assert found.verdict == "inaccurate", found
+with pytest.raises(accuracy.AccuracyError, match="runs on cpu only"):
+    accuracy.compare(torch.exp, torch.ones(3), backends=["cpu-only:cuda"])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

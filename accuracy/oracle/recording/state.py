@@ -160,7 +160,7 @@ def keep_state(stack: ExitStack, roots: Iterable[Any]) -> None:
         stack.callback(_refill, slots, dict(slots))
     with internals.no_torch_function():
         leaves = [t for x in found for t in _tensors(x) if _is_ordinary_leaf(t)]
-        leaves += [t.grad for t in leaves if _is_ordinary_leaf(t.grad)]
+        leaves += [t.grad for t in leaves if t.grad is not None and _is_ordinary_leaf(t.grad)]
         if leaves:
             with torch.inference_mode(False):
                 stack.callback(_rebind, [(t, t.data, t.requires_grad, t.grad) for t in leaves])
