@@ -8,4 +8,11 @@ html_show_copyright = False
 
 myst_heading_anchors = 3
 default_role = "code"  # docstrings quote names as Markdown does
-autodoc_default_options = {"members": True, "undoc-members": True}  # a field needs no docstring
+html_static_path = ["style"]
+html_css_files = ["outputs.css"]
+
+autodoc_default_options = {
+    "members": True,
+    "undoc-members": True,  # a field needs no docstring
+    "inherited-members": "object, str, Enum, BaseException, Sequence",  # all but from these
+}

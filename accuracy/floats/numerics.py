@@ -17,7 +17,7 @@ _CHOICES = {"functions": ("accurate", "fast"), "subnormals": ("keep", "flush")}
 
 @dataclass(frozen=True)
 class Numerics:
-    """A declaration. It widens the budget, and never changes the true value.
+    """The shortcuts that a kernel may take. They widen the budget, and change no true value.
 
     A format is given by name, as a dtype or as a record, and a built-in one is kept by name.
 

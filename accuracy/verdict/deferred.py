@@ -21,7 +21,7 @@ class Deferred(Generic[T]):
 
     def __get__(self, instance: object, owner: type | None = None) -> T:
         if instance is None:  # dataclasses ask the class for the field's default
-            return self._default  # type: ignore[return-value]
+            return self  # type: ignore[return-value]
         stored: Any = vars(instance)[self._name]
         if callable(stored):
             with gradual_underflow():
@@ -29,4 +29,7 @@ class Deferred(Generic[T]):
         return stored
 
     def __set__(self, instance: object, value: T | Callable[[], T]) -> None:
-        vars(instance)[self._name] = value
+        vars(instance)[self._name] = self._default if value is self else value
+
+    def __repr__(self) -> str:
+        return "..."  # how the default reads in a signature

@@ -35,6 +35,7 @@ class StepError:
     index: int
     #: Empty if the module at fault is known, but not which of its steps.
     op: str
+    #: The path of its module, its file and line, and its result's dtype.
     module: str
     source: str
     dtype: str
@@ -57,7 +58,7 @@ class StepError:
 
 @dataclass(frozen=True)
 class Advice:
-    """Layers to keep in float32, with the outputs' error as measured without and with that."""
+    """The `layers` to keep in float32, with the outputs' measured error before and after."""
 
     layers: tuple[str, ...]
     error_before: float
@@ -107,6 +108,7 @@ class Explanation(Shown):
     error: Deferred[float] = Deferred(lambda: math.nan)  # noqa: RUF009
     #: For a port, only those of the module at fault.
     steps: Deferred[tuple[StepError, ...]] = Deferred(tuple)  # noqa: RUF009
+    #: The step to blame, or None. A sound program has one too: its most costly rounding.
     culprit: Deferred[StepError | None] = Deferred(lambda: None)  # noqa: RUF009
     #: A later step that magnifies the culprit's error, as a cancelling subtraction does.
     amplifier: Deferred[StepError | None] = Deferred(lambda: None)  # noqa: RUF009
