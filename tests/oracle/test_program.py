@@ -32,3 +32,7 @@ def test_a_slice_is_an_ordinary_program(oracle):
     (found,) = settle(part, oracle)
     expected = [float(mpmath.exp(x * x) + 1) for x in X[1:3].tolist()]
     assert found.value.tolist() == pytest.approx(expected, rel=1e-13)
+
+
+def test_a_step_has_the_line_of_the_user_that_made_it():
+    assert {step.source.rpartition(":")[0] for step in recorded().steps} == {__file__}
