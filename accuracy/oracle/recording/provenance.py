@@ -11,11 +11,11 @@ import torch
 from accuracy import internals
 from accuracy.internals import is_module_call
 
-_PACKAGE = os.path.dirname(internals.__file__)
+_PACKAGE = os.path.dirname(os.path.dirname(internals.__file__))
+_OWN = ("oracle", "backends", "pytest_plugin", "internals")
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    *(os.path.join(_PACKAGE, layer) + os.sep for layer in ("oracle", "backends", "pytest_plugin")),
-    internals.__file__,
+    *(os.path.join(_PACKAGE, layer) + os.sep for layer in _OWN),
 )
 _MODULES = os.path.join(_LIBRARIES[0], "nn", "modules") + os.sep
 _OPTIMIZERS = tuple(os.path.join(_LIBRARIES[0], x) + os.sep for x in ("optim", "amp"))
