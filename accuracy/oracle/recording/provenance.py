@@ -9,13 +9,12 @@ from types import CodeType, FrameType
 import torch
 
 from accuracy import internals
-from accuracy.internals import is_module_call
 
-_PACKAGE = os.path.dirname(os.path.dirname(internals.__file__))
-_OWN = ("oracle", "backends", "pytest_plugin", "internals")
+_PACKAGE = os.path.dirname(internals.__path__[0])
+_OURS = ("internals", "oracle", "backends", "pytest_plugin")
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    *(os.path.join(_PACKAGE, layer) + os.sep for layer in _OWN),
+    *(os.path.join(_PACKAGE, layer) + os.sep for layer in _OURS),
 )
 _MODULES = os.path.join(_LIBRARIES[0], "nn", "modules") + os.sep
 _OPTIMIZERS = tuple(os.path.join(_LIBRARIES[0], x) + os.sep for x in ("optim", "amp"))
@@ -55,7 +54,7 @@ class Provenance:
         source = next(
             (f"{_readable(x.f_code.co_filename)}:{x.f_lineno}" for x in (*own, *built_in)), ""
         )
-        calls = [frame for frame in built_in if is_module_call(frame)]
+        calls = [frame for frame in built_in if internals.is_module_call(frame)]
         if not calls:
             return source, ""
         root, inner = calls[-1].f_locals["self"], calls[0].f_locals["self"]
