@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from accuracy import compare
-from accuracy.analysis.compare import measure
+from accuracy.analysis.trial import Trial
 from accuracy.backends.running import Run
-from accuracy.floats.calibrated import Grid, Quantization
+from accuracy.floats.calibrated import Quantization, QuantizedGrid
 from accuracy.floats.numerics import Numerics
 from accuracy.oracle.recording.recorder import record
 from benchmarks.specimens.parts import ALL, BF16, F16, F32, F64, HALVES, truncating
@@ -228,13 +228,13 @@ def test_int8_is_held_to_its_own_grids():
     tensors = x, weight, F.linear(x, weight)
 
     def grids(codes):
-        return [Grid(t, t.abs().max().double() / codes) for t in tensors]
+        return [QuantizedGrid(t, t.abs().max().double() / codes) for t in tensors]
 
     def verdict(codes, quantization):
         first, second, last = grids(codes)
         output = last.round(F.linear(first.round(x), second.round(weight))).float()
         runs = {"eager": Run("ran", output, numerics=Numerics(intermediates=quantization))}
-        return measure(program, runs)["eager"].verdict
+        return Trial(program, runs).comparison["eager"].verdict
 
     program, int8 = record(F.linear, [x, weight], None), Quantization(tuple(grids(127)))
     assert verdict(127, int8) == "within_budget"
