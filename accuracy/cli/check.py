@@ -28,7 +28,7 @@ from accuracy.errors import AccuracyError
 
 if TYPE_CHECKING:
     from accuracy.studies.check import Check, CheckFailure
-    from accuracy.studies.solutions.one import Terms
+    from accuracy.studies.solutions.one import Conditions
 
 Texts = list[str] | None
 
@@ -153,20 +153,20 @@ def command(
     from accuracy.floats.numerics import numerics_of
     from accuracy.oracle.truth.api import check_options
     from accuracy.studies.solutions.files import Building
-    from accuracy.studies.solutions.one import Terms, check_solution
+    from accuracy.studies.solutions.one import Conditions, check_solution
 
     place = _device(device, prefers_gpu=True, is_here=scheduler is None)
     building = Building(seed, place, parse_dtype(dtype) if dtype else None, grad, is_eval)
-    terms = Terms(building, assignments(values, "batch_size=16"), timeout, options)
-    _require_constants(paths[0], terms.values)
+    conditions = Conditions(building, assignments(values, "batch_size=16"), timeout, options)
+    _require_constants(paths[0], conditions.values)
     check_options(oracle, casts)  # here, so that a slip is one error and not one in each row
     if isinstance(options["numerics"], dict):
         raise AccuracyError("solutions have no labels; give --numerics without one")
     numerics_of(options["numerics"])
     if any(path.is_dir() for path in paths):
-        return _of_folders(paths, terms, out, spread, json)
+        return _of_folders(paths, conditions, out, spread, json)
     _require_script_place(script)
-    results = {str(paths[1]): check_solution(*paths, terms)}
+    results = {str(paths[1]): check_solution(*paths, conditions)}
     _show(results, {"problem": subject}, script, json)
 
 
@@ -324,7 +324,11 @@ def _plain_failure(failure: CheckFailure) -> dict[str, Any]:
 
 
 def _of_folders(
-    roots: tuple[Path, Path], terms: Terms, out: Path | None, spread: Mapping[str, Any], json: bool
+    roots: tuple[Path, Path],
+    conditions: Conditions,
+    out: Path | None,
+    spread: Mapping[str, Any],
+    json: bool,
 ) -> None:
     from accuracy.studies.export import records, require_same_export, write_text
     from accuracy.studies.solutions.folders import check_folders
@@ -341,7 +345,7 @@ def _of_folders(
         report = out.with_suffix(".html") if is_file else out / _REPORT
         out = out if is_file else out / SURVEY_FILE
         require_same_export(report, solutions_start())
-    result = check_folders(pairs, roots, terms, out, **spread)
+    result = check_folders(pairs, roots, conditions, out, **spread)
     rows = list(records(result.to_frame()))
     if report:
         write_text(render_solutions(result, notes), report)

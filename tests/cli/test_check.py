@@ -13,7 +13,7 @@ import accuracy
 from accuracy.cli import main
 from accuracy.errors import AccuracyError
 from accuracy.studies.solutions.files import Building, loaded_problem
-from accuracy.studies.solutions.one import Terms, check_solution
+from accuracy.studies.solutions.one import Conditions, check_solution
 from accuracy.studies.solutions.pairs import pairs_in
 from accuracy.studies.survey.code import digests
 
@@ -103,7 +103,7 @@ def test_a_failures_script_loads_the_solution_and_sets_its_parameters(capsys):
 
 def test_gradients_are_checked_on_request():
     files = Path("problems/7_Norm.py"), solution("mine.py", first="x = x.detach()")
-    result = check_solution(*files, Terms(Building(grad=True)))
+    result = check_solution(*files, Conditions(Building(grad=True)))
     assert "['grad']['input 0']" in result.objections()[0]
     assert fault_is_there(write("again.py", result.script))
 
@@ -186,7 +186,7 @@ def test_constants_are_replaced_before_others_are_derived():
 )
 def test_a_malformed_problem_gets_a_clear_error(text, message):
     with pytest.raises(AccuracyError, match=message):
-        check_solution(write("bad.py", text), solution("mine.py"), Terms())
+        check_solution(write("bad.py", text), solution("mine.py"), Conditions())
 
 
 @pytest.mark.parametrize(

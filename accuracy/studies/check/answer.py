@@ -18,9 +18,9 @@ from accuracy.errors import AccuracyError
 from accuracy.inputs import layouts
 from accuracy.oracle.program import tensors_of
 from accuracy.studies.check import conduct
-from accuracy.studies.check.bench import Attempt
+from accuracy.studies.check.bench import CaseRun
 from accuracy.studies.check.draws import laid_out, state_for
-from accuracy.studies.check.rebuilt import Differentiated, Rebuilt
+from accuracy.studies.check.rebuilt import Differentiated, Reloaded
 from accuracy.studies.check.result import CheckFailure
 from accuracy.studies.check.search import Found, Search
 from accuracy.studies.check.stand import Elsewhere, Manner, Source, Stand
@@ -74,7 +74,7 @@ def failure_of(search: Search, found: Found) -> CheckFailure:
     return CheckFailure(found.case, tuple(inputs), measurement, dict(kwargs), _trial=trial)
 
 
-def _still_fails(attempt: Attempt, first: Attempt) -> bool:
+def _still_fails(attempt: CaseRun, first: CaseRun) -> bool:
     alike = (attempt.trial is None, attempt.is_extreme) == (first.trial is None, first.is_extreme)
     clear = attempt.status == "failed" and attempt.excess >= min(first.excess, _CLEARLY)
     return alike and clear and not attempt.is_fatal
@@ -137,7 +137,7 @@ def _is_under(x: Tensor, slot: Any, limit: int | None) -> bool:
     return bool((allowed | (x.long() > slot.role.limit)).all())  # the rest are special values
 
 
-def _worst_index(search: Search, attempt: Attempt) -> tuple[int, ...]:
+def _worst_index(search: Search, attempt: CaseRun) -> tuple[int, ...]:
     if attempt.trial is None or attempt.place is None:
         return ()
     return attempt.trial.rulings[search.bench.label][attempt.place].index or ()
@@ -189,7 +189,7 @@ def _script(search: Search, found: Found, measurement: Measurement) -> str:
     if source := _source_of(search):
         manner, state = backend.given.args[1], state_for(recipe, search.space)
         names = stand("own_names") if state or manner.gradients else {}
-        backend = replace(backend, given=Rebuilt(source, manner, found.arguments, state, names))
+        backend = replace(backend, given=Reloaded(source, manner, found.arguments, state, names))
     elif isinstance(backend.given, WithGradients):
         backend = replace(backend, given=Differentiated(backend.given, found.arguments))
     recording = attempt.trial.recording if attempt.trial else None

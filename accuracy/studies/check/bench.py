@@ -27,7 +27,7 @@ from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.recording.state import named_state
 from accuracy.studies.check import conduct
-from accuracy.studies.check.draws import Recipe
+from accuracy.studies.check.draws import CaseRecipe
 from accuracy.studies.check.stand import Manner, Stand, stand_for
 from accuracy.verdict.ruling import Ruling
 from accuracy.words import FAULTY, Verdict
@@ -43,7 +43,7 @@ _MISCONDUCT, _FATAL = "Misconduct: ", ("timed out", "the worker process")
 
 
 @dataclass(frozen=True, eq=False)
-class Attempt:
+class CaseRun:
     """`unjudged` where eager is not ok either, or `fn` does not take the case."""
 
     status: Literal["ok", "failed", "unsupported", "unjudged"]
@@ -96,7 +96,9 @@ class Bench:
         if values:
             self.stand("hold", dict(values))
 
-    def attempt(self, recipe: Recipe, arguments: Arguments, others: Any, is_given: bool) -> Attempt:
+    def attempt(
+        self, recipe: CaseRecipe, arguments: Arguments, others: Any, is_given: bool
+    ) -> CaseRun:
         """`others` are the second arguments of a test of conduct."""
         started = time.monotonic()
         try:
@@ -104,7 +106,7 @@ class Bench:
         except AccuracyError as error:
             if is_given:
                 raise
-            found = _gpu_fault() or Attempt("unjudged", str(error))
+            found = _gpu_fault() or CaseRun("unjudged", str(error))
         except RuntimeError:
             if (fault := _gpu_fault()) is None:
                 raise
@@ -118,8 +120,8 @@ class Bench:
         return [*found] if run.status == "ran" else None
 
     def _attempt(
-        self, recipe: Recipe, arguments: Arguments, others: Any, is_given: bool
-    ) -> Attempt:
+        self, recipe: CaseRecipe, arguments: Arguments, others: Any, is_given: bool
+    ) -> CaseRun:
         mathematics, plain, manner, is_derived = self.fn, self.fn, Manner(), False
         if recipe.gradients:
             mathematics = self._differentiated(recipe, arguments)
@@ -154,7 +156,7 @@ class Bench:
         found = self._judged(trial, is_given, is_derived)
         return replace(found, is_extreme=is_extreme, trial=trial, backend=backend, written=written)
 
-    def _differentiated(self, recipe: Recipe, arguments: Arguments) -> WithGradients:
+    def _differentiated(self, recipe: CaseRecipe, arguments: Arguments) -> WithGradients:
         def upstream(results: Any) -> dict[str, Tensor]:
             pulls = drawn(results, recipe.seed)
             if recipe.layout != "transposed":
@@ -178,15 +180,15 @@ class Bench:
             return replace(self.backend, given=self.stand.called(manner))
         return replace(self.backend, given=partial(_perform, self.stand, manner))
 
-    def _judged(self, trial: Trial, is_given: bool, is_derived: bool) -> Attempt:
+    def _judged(self, trial: Trial, is_given: bool, is_derived: bool) -> CaseRun:
         """Each output is held to the budget where eager keeps to it."""
         if self.label in trial.mismatches:
-            return Attempt("failed", trial.mismatches[self.label], math.inf)
+            return CaseRun("failed", trial.mismatches[self.label], math.inf)
         trial.judge([self.label])
         mine = [x if is_given else _in_a_search(x) for x in trial.rulings[self.label]]
         passed = frozenset(k for k, x in enumerate(mine) if x.ok and x.count)
         if all(x.ok for x in mine):
-            return Attempt("ok", "", max(x.excess for x in mine), passed=passed)
+            return CaseRun("ok", "", max(x.excess for x in mine), passed=passed)
         trial.judge(["eager"])
         theirs, is_yardstick = trial.rulings["eager"], self.is_eager and not is_derived
         held = [k for k, x in enumerate(mine) if not x.ok and (theirs[k].ok or is_yardstick)]
@@ -195,10 +197,10 @@ class Bench:
             failed = [k for k, x in enumerate(mine) if x.verdict in FAULTY]
         if failed:
             place = max(failed, key=lambda k: mine[k].excess)
-            return Attempt("failed", mine[place].reason, mine[place].excess, place=place)
+            return CaseRun("failed", mine[place].reason, mine[place].excess, place=place)
         worst = next(mine[k] for k in [*held, *(k for k, x in enumerate(mine) if not x.ok)])
         reason = worst.reason if held else f"eager is not ok either: {worst.reason}"
-        return Attempt("unjudged", reason, place=held[0] if held else None, passed=passed)
+        return CaseRun("unjudged", reason, place=held[0] if held else None, passed=passed)
 
 
 def _in_a_search(ruling: Ruling) -> Ruling:
@@ -214,21 +216,21 @@ def _perform(remote: Callable[..., Any], manner: Manner, /, *args: Any, **kwargs
     return remote("perform", manner, args, kwargs)
 
 
-def _refusal(reason: str) -> Attempt:
+def _refusal(reason: str) -> CaseRun:
     if reason.startswith(_MISCONDUCT):
-        return Attempt("failed", reason.removeprefix(_MISCONDUCT), math.inf)
+        return CaseRun("failed", reason.removeprefix(_MISCONDUCT), math.inf)
     if reason.startswith(_FATAL):
-        return Attempt("failed", reason, math.inf, is_fatal=True)
-    return _gpu_fault() or Attempt("unsupported", reason)
+        return CaseRun("failed", reason, math.inf, is_fatal=True)
+    return _gpu_fault() or CaseRun("unsupported", reason)
 
 
-def _gpu_fault() -> Attempt | None:
+def _gpu_fault() -> CaseRun | None:
     """After a stray access, every later call on the GPU fails."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
     except RuntimeError as error:
-        return Attempt("failed", str(error).splitlines()[0], math.inf, is_fatal=True)
+        return CaseRun("failed", str(error).splitlines()[0], math.inf, is_fatal=True)
     return None
 
 

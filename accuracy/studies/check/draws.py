@@ -13,7 +13,7 @@ from accuracy.floats import format_of
 from accuracy.inputs import layouts
 from accuracy.inputs.values import POISONS, VALUES
 from accuracy.oracle.recording.checking import same_values
-from accuracy.studies.check.space import EVERYWHERE, Bounds, Slot, Space
+from accuracy.studies.check.space import EVERYWHERE, Bounds, Space, TensorSlot
 
 GIVEN, LIKE_GIVEN, NORMAL, AT_POINTS = "as given", "the given values shuffled", "normal", "switches"
 #: Under these kinds of values, integers stay in the example's range.
@@ -24,7 +24,7 @@ EXTREMES = POISONS | {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CaseRecipe:
     #: One for each of the space's dimensions.
     sizes: tuple[int, ...]
     kind: str = GIVEN
@@ -124,14 +124,14 @@ KINDS: dict[str, Callable[[_Dice], Tensor]] = {
 }
 
 
-def tensors_for(recipe: Recipe, space: Space) -> list[Tensor]:
+def tensors_for(recipe: CaseRecipe, space: Space) -> list[Tensor]:
     """One for each input slot."""
     shapes = space.shapes(recipe.sizes)
     found = space.resized(shapes)
     for place, (slot, given) in enumerate(zip(space.inputs, found, strict=True)):
         chosen = recipe.only in ("", slot.name)
         is_plain = not chosen and not (recipe.layout or recipe.extreme)
-        own = Recipe((), recipe.others) if is_plain else recipe
+        own = CaseRecipe((), recipe.others) if is_plain else recipe
         # Equal seeds give the inputs equal values, where a comparison of them has its ties.
         seed = recipe.seed * 1009 + place * (recipe.kind != "tied" or recipe.seed % 3 > 0)
         x = _drawn(own, slot, given, _Dice(given.shape, seed), space.limit_of(slot, shapes))
@@ -141,7 +141,7 @@ def tensors_for(recipe: Recipe, space: Space) -> list[Tensor]:
     return found
 
 
-def laid_out(recipe: Recipe, slot: Slot, x: Tensor) -> Tensor:
+def laid_out(recipe: CaseRecipe, slot: TensorSlot, x: Tensor) -> Tensor:
     chosen = recipe.layout and recipe.only in ("", slot.name)
     changed = layouts.LAYOUTS[recipe.layout](x) if chosen else None
     # An expanded tensor has other values, which need not be valid ones.
@@ -149,7 +149,7 @@ def laid_out(recipe: Recipe, slot: Slot, x: Tensor) -> Tensor:
     return x if changed is None or (is_delicate and not same_values(x, changed)) else changed
 
 
-def state_for(recipe: Recipe, space: Space) -> dict[str, Tensor]:
+def state_for(recipe: CaseRecipe, space: Space) -> dict[str, Tensor]:
     """Each parameter keeps its size. One that starts out constant is spread out."""
     found = {}
     for place, slot in enumerate(space.slots if recipe.varies_state else ()):
@@ -161,7 +161,9 @@ def state_for(recipe: Recipe, space: Space) -> dict[str, Tensor]:
     return found
 
 
-def _drawn(recipe: Recipe, slot: Slot, given: Tensor, dice: _Dice, limit: int | None) -> Tensor:
+def _drawn(
+    recipe: CaseRecipe, slot: TensorSlot, given: Tensor, dice: _Dice, limit: int | None
+) -> Tensor:
     if recipe.kind == GIVEN or slot.role.kind == "fixed":
         return given
     if slot.role.kind == "mask":
@@ -183,7 +185,7 @@ def _drawn(recipe: Recipe, slot: Slot, given: Tensor, dice: _Dice, limit: int | 
     return _stored(values, given)
 
 
-def _reals(recipe: Recipe, given: Tensor, dice: _Dice) -> Tensor:
+def _reals(recipe: CaseRecipe, given: Tensor, dice: _Dice) -> Tensor:
     if recipe.kind == LIKE_GIVEN:
         values = dice.among(given.detach().flatten()[: 2**20].cpu().double())
     elif recipe.kind == AT_POINTS:
@@ -235,7 +237,7 @@ def _mask(given: Tensor, dice: _Dice) -> Tensor:
     return layouts.like(torch.where(pattern, high, low).to(given), given)
 
 
-def range_of(slot: Slot, limit: int | None, kind: str = NORMAL) -> tuple[int, int]:
+def range_of(slot: TensorSlot, limit: int | None, kind: str = NORMAL) -> tuple[int, int]:
     """The least and the greatest of an integer input's values, other than its special ones."""
     role, (least, most) = slot.role, slot.bounds
     low, high = map(int, slot.given.long().aminmax())
@@ -251,7 +253,7 @@ def range_of(slot: Slot, limit: int | None, kind: str = NORMAL) -> tuple[int, in
     return low, high
 
 
-def _integers(recipe: Recipe, slot: Slot, dice: _Dice, limit: int | None) -> Tensor:
+def _integers(recipe: CaseRecipe, slot: TensorSlot, dice: _Dice, limit: int | None) -> Tensor:
     """Across their range, few and so repeated, or all different. With ends and special values."""
     role, (low, high) = slot.role, range_of(slot, limit, recipe.kind)
     specials = [x for x in role.specials if slot.bounds[0] <= x <= slot.bounds[1]]

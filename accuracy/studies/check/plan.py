@@ -19,7 +19,7 @@ from accuracy.oracle.enclosures import functions as f
 from accuracy.oracle.enclosures.arithmetic import Decision, Function, Relation
 from accuracy.oracle.program import Program
 from accuracy.studies.check import conduct
-from accuracy.studies.check.draws import AT_POINTS, EXTREMES, NORMAL, Recipe
+from accuracy.studies.check.draws import AT_POINTS, EXTREMES, NORMAL, CaseRecipe
 from accuracy.studies.check.space import Space
 
 #: Either side of the usual block sizes, primes, and multiples for a kernel that takes no others.
@@ -64,11 +64,11 @@ def switches_of(program: Program) -> dict[float, float]:
     return dict(itertools.islice(emulator.found.items(), _MOST_POINTS))
 
 
-class Plan:
+class CasePlan:
     """`usual` is a case that the kernel and eager pass. `most` caps the inputs' elements."""
 
     def __init__(
-        self, space: Space, usual: Recipe, switches: dict[float, float], most: int, seed: int
+        self, space: Space, usual: CaseRecipe, switches: dict[float, float], most: int, seed: int
     ) -> None:
         self.space, self.usual, self.most = space, usual, most
         self.dice, self.seeds = random.Random(seed), itertools.count(usual.seed + 1)
@@ -79,13 +79,13 @@ class Plan:
         self.smallest = max(fmt.smallest_normal for fmt in formats) * 16
         self.values = [x for x in self._values(switches) if self.is_in_range(x)]
 
-    def is_in_range(self, recipe: Recipe) -> bool:
+    def is_in_range(self, recipe: CaseRecipe) -> bool:
         spread = {"unlike rows of": 100, "shifted rows of": 100, "outlying": 50, "scattered": 25}
         size = 4 * recipe.scale * spread.get(recipe.kind, 1) + abs(recipe.offset)
         return self.smallest <= recipe.scale and size <= self.largest
 
-    def _values(self, switches: dict[float, float]) -> Iterator[Recipe]:
-        def of(kind: str = NORMAL, scale: float = 1.0, offset: float = 0.0) -> Recipe:
+    def _values(self, switches: dict[float, float]) -> Iterator[CaseRecipe]:
+        def of(kind: str = NORMAL, scale: float = 1.0, offset: float = 0.0) -> CaseRecipe:
             return replace(self.usual, kind=kind, scale=scale, offset=offset)
 
         # Half the bits survive the larger offset, and none would survive its square.
@@ -105,15 +105,15 @@ class Plan:
         yield from (of(scale=1e4), of("negative", 1e5), of(offset=100), of(scale=1e-10))
         yield from (of(scale=0.01), of(scale=0.3), of("positive", 1e-4), of("positive", 4))
 
-    def _fresh(self, recipes: Iterable[Recipe]) -> Iterator[Recipe]:
+    def _fresh(self, recipes: Iterable[CaseRecipe]) -> Iterator[CaseRecipe]:
         return (replace(recipe, seed=next(self.seeds)) for recipe in recipes)
 
-    def with_size(self, recipe: Recipe, place: int, size: int) -> Recipe:
+    def with_size(self, recipe: CaseRecipe, place: int, size: int) -> CaseRecipe:
         """Other dimensions are halved if need be, which keeps the divisors that a kernel wants."""
         sizes = [size if k == place else n for k, n in enumerate(recipe.sizes)]
         return replace(recipe, sizes=fitted(self.space, sizes, self.most, place))
 
-    def _small_sizes(self) -> Iterator[Recipe]:
+    def _small_sizes(self) -> Iterator[CaseRecipe]:
         places = range(len(self.usual.sizes))[::-1]
         wanted = [(n + 1, n - 1, 2 * n + 3, 3 * n, *SMALL_SIZES) for n in self.usual.sizes]
         negative = replace(self.usual, kind="negative", scale=1.0)
@@ -126,7 +126,7 @@ class Plan:
                     for recipe in [self.usual, negative][: 1 + (turn < 2)]:
                         yield self.with_size(recipe, place, size)
 
-    def _layouts(self) -> Iterator[Recipe]:
+    def _layouts(self) -> Iterator[CaseRecipe]:
         names = [slot.name for slot in self.space.inputs]
         for only in ["", *names * (len(names) > 1)]:
             for layout in list(LAYOUTS)[: 3 if only else None]:
@@ -136,13 +136,13 @@ class Plan:
                 yield replace(recipe, gradients=False)
                 yield from [recipe] * (recipe.gradients and layout == "transposed")
 
-    def _one_input_at_a_time(self) -> Iterator[Recipe]:
+    def _one_input_at_a_time(self) -> Iterator[CaseRecipe]:
         for recipe, slot in itertools.product(
             self.values[1:16], self.reals * (len(self.reals) > 1)
         ):
             yield replace(recipe, only=slot.name)
 
-    def likeliest(self) -> Iterator[tuple[str, Recipe]]:
+    def likeliest(self) -> Iterator[tuple[str, CaseRecipe]]:
         groups = {
             "values": itertools.chain(self.values, self._one_input_at_a_time()),
             "sizes": self._small_sizes(),
@@ -152,7 +152,7 @@ class Plan:
         for cases in itertools.zip_longest(queues[0], queues[1], queues[0], queues[1], queues[2]):
             yield from filter(None, cases)
 
-    def of_conduct(self) -> Iterator[Recipe]:
+    def of_conduct(self) -> Iterator[CaseRecipe]:
         """On values that a clamp in place would change, and on a size with a tail to leave out."""
         plain = replace(self.usual, gradients=False)
         yield replace(plain, conduct=conduct.WATCHED, kind=NORMAL, scale=min(100, self.largest / 4))
@@ -163,20 +163,20 @@ class Plan:
             plain = self.with_size(plain, len(plain.sizes) - 1, plain.sizes[-1] + 1)
         yield replace(plain, conduct=conduct.UNWRITTEN)
 
-    def ladder(self, place: int) -> Iterator[Recipe]:
+    def ladder(self, place: int) -> Iterator[CaseRecipe]:
         """Ever longer. Terms of one sign are what makes a narrow running sum stall."""
         for size in (size for size in LARGE_SIZES if size > self.usual.sizes[place]):
             recipes = self.usual, replace(self.usual, kind="positive", scale=1.0)
             yield from self._fresh(self.with_size(recipe, place, size) for recipe in recipes)
 
-    def extremes(self) -> Iterator[Recipe]:
+    def extremes(self) -> Iterator[CaseRecipe]:
         plain = replace(self.usual, gradients=False, varies_state=False)
         free = [slot for slot in self.reals if slot.name not in self.space.limited]
         for extreme, slot in itertools.product(EXTREMES, free[:2]):
             only = slot.name * (len(self.reals) > 1)
             yield from self._fresh([replace(plain, extreme=extreme, only=only)])
 
-    def mixed(self) -> Iterator[Recipe]:
+    def mixed(self) -> Iterator[CaseRecipe]:
         """Values, sizes and layouts together, without end."""
         dice = self.dice
         while True:
@@ -190,7 +190,7 @@ class Plan:
                     recipe = self.with_size(recipe, place, dice.choice(SMALL_SIZES))
             yield from self._fresh([recipe])
 
-    def neighbours(self, recipe: Recipe) -> Iterator[Recipe]:
+    def neighbours(self, recipe: CaseRecipe) -> Iterator[CaseRecipe]:
         """Small steps, each of which may raise an error."""
         steps = [replace(recipe, scale=recipe.scale * factor) for factor in (2, 1 / 2)]
         offsets = [2 * recipe.offset] if recipe.offset else [k * recipe.scale for k in (2, -2)]

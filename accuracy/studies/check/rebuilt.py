@@ -65,7 +65,7 @@ class Differentiated(Sourced):
 
 
 @dataclass(frozen=True)
-class Rebuilt(Sourced):
+class Reloaded(Sourced):
     """A kernel that lives in another process."""
 
     definition: Source

@@ -39,7 +39,7 @@ _ACROSS = {"ge": -1, "lt": -1, "gt": 1, "le": 1}
 
 
 @dataclass(frozen=True)
-class Role:
+class TensorRole:
     #: A "number" is an integer that `fn` only computes with, so it takes both signs.
     kind: Literal["real", "mask", "integer", "number", "fixed"]
     #: What a kernel may rely on in a real tensor, since every caller's has it.
@@ -78,24 +78,24 @@ class _Use(NamedTuple):
         return self.compares and self.step.outputs[0].shape.numel() > x.numel()
 
 
-def role_of(x: Tensor, program: Recording | None = None, ref: Ref | None = None) -> Role:
+def role_of(x: Tensor, program: Recording | None = None, ref: Ref | None = None) -> TensorRole:
     if not can_lay_out(x) or not internals.has_plain_memory(x):
-        return Role("fixed")
+        return TensorRole("fixed")
     x, uses = x.detach(), list(_uses(program, ref)) if program and ref else []
     if x.dtype == torch.bool:
-        return Role("mask")
+        return TensorRole("mask")
     if x.is_floating_point() or x.is_complex():
         if x.dtype not in _REALS or any(use.name in _SORTED for use in uses):
-            return Role("fixed")
+            return TensorRole("fixed")
         if any("linalg" in use.operator for use in uses) and _is_definite(x):
-            return Role("real", "definite")
+            return TensorRole("real", "definite")
         return _of_reals(x, is_input=ref is not None)
     if not (program and ref):
-        return Role("fixed")
+        return TensorRole("fixed")
     is_number = _is_number(x, ref, program)
     limits = torch.iinfo(x.dtype)
     specials = (k for use in uses for k in _specials(use, is_number) if k is not None)
-    role = Role("number") if is_number else _of_integers(x.long(), uses, program)
+    role = TensorRole("number") if is_number else _of_integers(x.long(), uses, program)
     return replace(role, specials=tuple({k: 0 for k in specials if limits.min <= k <= limits.max}))
 
 
@@ -146,43 +146,43 @@ def _outline(program: Program) -> list[torch.Size]:
     return [ref.shape for step in program.steps for ref in step.outputs]
 
 
-def _of_reals(x: Tensor, is_input: bool) -> Role:
+def _of_reals(x: Tensor, is_input: bool) -> TensorRole:
     if x.is_complex() or not x.ndim or x.shape[-1] < 2 or not is_input:
-        return Role("real")
+        return TensorRole("real")
     x, half = x.double(), x.shape[-1] // 2
     if x.amin() < x.amax() and x.numel() > 4:
         if x.amin() >= 0 and (x.sum(-1) - 1).abs().amax() < 2**-6:
-            return Role("real", "probabilities")
+            return TensorRole("real", "probabilities")
         if x.logsumexp(-1).abs().amax() < 2**-6 and x.isfinite().all():
-            return Role("real", "log-probabilities")
+            return TensorRole("real", "log-probabilities")
         if ((x == x.amin()) | (x == x.amax())).all():
-            return Role("mask")
+            return TensorRole("mask")
         if half > 1 and torch.equal(x[..., :half], x[..., half:]):  # as a rotary table has
-            return Role("real", "repeated halves")
-    return Role("real") if x.isfinite().all() else Role("fixed")
+            return TensorRole("real", "repeated halves")
+    return TensorRole("real") if x.isfinite().all() else TensorRole("fixed")
 
 
-def _of_integers(x: Tensor, uses: list[_Use], program: Program) -> Role:
+def _of_integers(x: Tensor, uses: list[_Use], program: Program) -> TensorRole:
     indices = [u for u in uses if u.name in _INDICES and u.step.operands[0].dtype != torch.bool]
     limits = [limit for use in indices if (limit := _limit(use))]
     direct = [use for use in indices if use.is_direct and _limit(use)]
     opaque = len(direct) < len(indices) and not _is_guarded(uses)
     steps = x.flatten().diff()
     if x.ndim == 1 and len(x) > 2 and (steps >= 0).all() and (steps > 1).any() and not direct:
-        return Role("fixed", is_opaque=opaque, holds=(int(x[-1]), len(x)))  # offsets
+        return TensorRole("fixed", is_opaque=opaque, holds=(int(x[-1]), len(x)))  # offsets
     if opaque or any(use.name in _SORTED for use in uses):
-        return Role("fixed", is_opaque=opaque)
+        return TensorRole("fixed", is_opaque=opaque)
     if _is_mask(x) and not direct:
-        return Role("mask")
+        return TensorRole("mask")
     if limits:
-        return Role("integer", limit=min(limits), is_index=True)
+        return TensorRole("integer", limit=min(limits), is_index=True)
     # A length is at most the size that it is compared with, and a label is under it.
     compared = {use.operator for use in uses if use.compares_with_more(x)}
     is_label = bool(compared) and compared <= {"eq", "ne"}
     sizes = {size for ref in program.inputs for size in ref.shape if size >= x.amax() + is_label}
     if compared and sizes and x.amin() >= 0:
-        return Role("integer", limit=min(sizes), is_index=is_label)
-    return Role("integer")
+        return TensorRole("integer", limit=min(sizes), is_index=is_label)
+    return TensorRole("integer")
 
 
 def _is_guarded(uses: list[_Use]) -> bool:

@@ -19,17 +19,17 @@ from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.recorder import record
 from accuracy.oracle.tiles.slicing import largest_tensor
 from accuracy.studies.check import conduct
-from accuracy.studies.check.bench import Attempt, Bench
+from accuracy.studies.check.bench import Bench, CaseRun
 from accuracy.studies.check.draws import (
     GIVEN,
     LIKE_GIVEN,
     NORMAL,
-    Recipe,
+    CaseRecipe,
     range_of,
     state_for,
     tensors_for,
 )
-from accuracy.studies.check.plan import LARGE_SIZES, Plan, elements, fitted, switches_of
+from accuracy.studies.check.plan import LARGE_SIZES, CasePlan, elements, fitted, switches_of
 from accuracy.studies.check.result import CheckRow
 from accuracy.studies.check.space import Space
 from accuracy.verdict.matching import output_paths
@@ -58,8 +58,8 @@ _ENOUGH, _TELLING = 1 / 4, ("values", "sizes")
 
 @dataclass(frozen=True)
 class Found:
-    recipe: Recipe
-    attempt: Attempt
+    recipe: CaseRecipe
+    attempt: CaseRun
     arguments: Arguments
     case: str
 
@@ -80,12 +80,12 @@ class Search:
         self.failure: Found | None = None
         self.extremes: list[Found] = []
         self.sizes: tuple[int, ...] = ()
-        self._near: list[tuple[float, Recipe]] = []
+        self._near: list[tuple[float, CaseRecipe]] = []
         #: For each output of the given case, by its path: the cases of each group that judged it.
         self._judged: dict[str, Counter[str]] = {}
         #: The times of the cases, by their longest size and their number of elements.
         self._times: dict[tuple[int, int], list[float]] = defaultdict(list)
-        self._seen: set[Recipe] = set()
+        self._seen: set[CaseRecipe] = set()
 
     def run(self) -> None:
         bench, program = self.bench, record(self.bench.fn, *self.arguments, self.bench.casts)
@@ -131,21 +131,21 @@ class Search:
 
     # One case
 
-    def build(self, recipe: Recipe) -> Arguments:
+    def build(self, recipe: CaseRecipe) -> Arguments:
         return self.space.call_with(tensors_for(recipe, self.space))
 
-    def attempt(self, recipe: Recipe, arguments: Arguments, is_given: bool = False) -> Attempt:
+    def attempt(self, recipe: CaseRecipe, arguments: Arguments, is_given: bool = False) -> CaseRun:
         """The caller holds the parameters."""
         return self.bench.attempt(recipe, arguments, self.others(recipe, arguments), is_given)
 
-    def others(self, recipe: Recipe, arguments: Arguments) -> Arguments | None:
+    def others(self, recipe: CaseRecipe, arguments: Arguments) -> Arguments | None:
         """The second arguments of a test of conduct."""
         if not recipe.conduct:
             return None
         tensors = self.space.tensors_in(arguments)
         sizes = self.space.sizes_of(tensors) or ()
         if recipe.conduct != conduct.ALONE:
-            others = self.build(Recipe(sizes))
+            others = self.build(CaseRecipe(sizes))
             if recipe.conduct == conduct.ANEW:
                 return self.space.call_with(
                     [*map(_with_ends, self.space.tensors_in(others), tensors)]
@@ -160,19 +160,19 @@ class Search:
         axes = next((d.axes for d in self.space.dimensions if (0, 0) in d.axes), ())
         return axes if all(dim == 0 for _, dim in axes) else ()
 
-    def measure(self, recipe: Recipe, is_given: bool = False) -> Found:
+    def measure(self, recipe: CaseRecipe, is_given: bool = False) -> Found:
         arguments = self.build(recipe)
         with self.bench.holding(state_for(recipe, self.space)):
             attempt = self.attempt(recipe, arguments, is_given)
         return Found(recipe, attempt, arguments, recipe.describe(self.space, self.sizes))
 
-    def _try(self, group: str, recipe: Recipe) -> Attempt:
+    def _try(self, group: str, recipe: CaseRecipe) -> CaseRun:
         left, (seconds, growth) = self.deadline - time.monotonic(), self._forecast(recipe)
         if left < 0 and len(self.rows) >= _FEWEST:
             raise Stop
         if seconds > left and (len(self.rows) >= _FEWEST or growth > _SLIGHTLY):
             self.notes.append(_OUT_OF_TIME)
-            return Attempt("unjudged")
+            return CaseRun("unjudged")
         found = self.measure(recipe, group == "given")
         attempt, verdict = found.attempt, str(found.attempt.status)
         is_apart = (attempt.is_extreme or recipe.extreme) and not self.options["extreme"]
@@ -200,10 +200,10 @@ class Search:
                 self._near.append((attempt.excess, recipe))
         return attempt
 
-    def _extent(self, recipe: Recipe) -> tuple[int, int]:
+    def _extent(self, recipe: CaseRecipe) -> tuple[int, int]:
         return max(recipe.sizes, default=1), max(elements(self.space, recipe.sizes), 1)
 
-    def _forecast(self, recipe: Recipe) -> tuple[float, float]:
+    def _forecast(self, recipe: CaseRecipe) -> tuple[float, float]:
         """A case's seconds, from those of the nearest cases so far, and its growth over them.
 
         The kernel is unknown, so its work is taken to grow with the square of the longest size."""
@@ -227,9 +227,9 @@ class Search:
 
     # The course
 
-    def _given(self) -> Recipe:
+    def _given(self) -> CaseRecipe:
         """Judged as `assert_accurate` would, whatever the time. Gives the recipe to go on from."""
-        recipe, asked = Recipe(self.sizes, seed=self.seed * 10**4), self.options["grad"]
+        recipe, asked = CaseRecipe(self.sizes, seed=self.seed * 10**4), self.options["grad"]
         self._hold_to(self._try("given", recipe))
         by_input = any(x.requires_grad for x in tensors_of(self.arguments))
         by_weight = bool(self.bench.stand("followed")[1])
@@ -238,7 +238,7 @@ class Search:
         self.deadline = time.monotonic() + self.seconds
         return recipe
 
-    def _given_with_gradients(self, recipe: Recipe, needed: bool) -> Recipe:
+    def _given_with_gradients(self, recipe: CaseRecipe, needed: bool) -> CaseRecipe:
         """A module's parameters ask for gradients even where its kernel is for inference."""
         both = replace(recipe, gradients=True)
         if not needed and not self._depends_on_weights():
@@ -254,7 +254,7 @@ class Search:
         results = self.space.result([slot.given for slot in self.space.inputs])
         return any(x.requires_grad for x in results or ())
 
-    def _hold_to(self, attempt: Attempt) -> None:
+    def _hold_to(self, attempt: CaseRun) -> None:
         if attempt.trial is None:
             self.objections.append(f"it refuses the given input: {attempt.reason}")
             raise Stop
@@ -268,7 +268,7 @@ class Search:
             if size or len(paths) == 1
         }
 
-    def _search(self, given: Recipe) -> None:
+    def _search(self, given: CaseRecipe) -> None:
         small = replace(given, sizes=fitted(self.space, self.sizes, _WORKING[self.device]))
         if small != given and self._try("sizes", small).status == "unsupported":
             small = given
@@ -279,7 +279,7 @@ class Search:
             max(map(math.prod, self.space.shapes(small.sizes)), default=0),
         )
         switches = switches_of(attempt.trial.program) if attempt.trial else {}
-        plan = Plan(self.space, usual, switches, most, self.seed)
+        plan = CasePlan(self.space, usual, switches, most, self.seed)
         cases = plan.likeliest()
         self._try_all(itertools.islice(cases, 40))
         if not self.bench.backend.name:
@@ -293,13 +293,13 @@ class Search:
         self._try_all(zip(itertools.repeat("mixed", _MIXED), plan.mixed(), strict=False))
         self._follow_near_misses(plan)
 
-    def _try_all(self, cases: Iterator[tuple[str, Recipe]]) -> None:
+    def _try_all(self, cases: Iterator[tuple[str, CaseRecipe]]) -> None:
         for group, recipe in cases:
             if (key := replace(recipe, seed=0)) not in self._seen or group == "mixed":
                 self._seen.add(key)
                 self._try(group, recipe)
 
-    def _usual(self, start: Recipe) -> tuple[Recipe, Attempt]:
+    def _usual(self, start: CaseRecipe) -> tuple[CaseRecipe, CaseRun]:
         """The most telling values on which every output is judged, to go with other changes."""
         for kind, scale in ((NORMAL, 1.0), (NORMAL, 0.25), (LIKE_GIVEN, 1.0), ("positive", 1.0)):
             recipe = replace(start, kind=kind, scale=scale, others=kind)
@@ -308,7 +308,7 @@ class Search:
                 return recipe, attempt
         return replace(start, kind=LIKE_GIVEN, others=LIKE_GIVEN), attempt
 
-    def _can_vary_state(self, recipe: Recipe) -> bool:
+    def _can_vary_state(self, recipe: CaseRecipe) -> bool:
         """A kernel that holds other floats may have packed its weights, and then cannot follow."""
         names, _, has_others = self.bench.stand("followed")
         held = [name for name in self.bench.state if name not in names]
@@ -322,7 +322,7 @@ class Search:
             )
         return any(slot.key is None and slot.role.kind == "real" for slot in self.space.slots)
 
-    def _responds_to(self, name: str, recipe: Recipe) -> bool:
+    def _responds_to(self, name: str, recipe: CaseRecipe) -> bool:
         values = state_for(replace(recipe, varies_state=True), self.space)
         if name not in values:
             return True
@@ -332,7 +332,7 @@ class Search:
                 results.append(self.bench.bits(arguments))
         return results[0] != results[1]
 
-    def _of_conduct(self, recipe: Recipe) -> None:
+    def _of_conduct(self, recipe: CaseRecipe) -> None:
         """Before any other values, so that a remembered answer is known for what it is."""
         for test in conduct.TESTS if not self.bench.backend.name else ():
             if test != conduct.BACKWARD and (
@@ -340,7 +340,7 @@ class Search:
             ):
                 self._try("conduct", replace(recipe, conduct=test))
 
-    def _has_separate_rows(self, recipe: Recipe) -> bool:
+    def _has_separate_rows(self, recipe: CaseRecipe) -> bool:
         if not self._batch():
             return False
         arguments = self.build(recipe)
@@ -354,7 +354,7 @@ class Search:
         ]
         return all(x.shape == y.shape and (x - y).norm() <= x.norm() / 32 for x, y in pairs)
 
-    def _climb_ladder(self, plan: Plan, place: int, attempt: Attempt) -> None:
+    def _climb_ladder(self, plan: CasePlan, place: int, attempt: CaseRun) -> None:
         """For as long as the next case should fit, even if its work grows with the square."""
         size = plan.usual.sizes[place]
         for recipe in plan.ladder(place):
@@ -366,7 +366,7 @@ class Search:
             if (found := self._try("sizes", recipe)).trial:
                 size, attempt = recipe.sizes[place], found
 
-    def _follow_near_misses(self, plan: Plan) -> None:
+    def _follow_near_misses(self, plan: CasePlan) -> None:
         starts = sorted(self._near, key=lambda near: -near[0])[:_STARTS]
         for excess, recipe in starts:
             for _ in range(_STEPS):

@@ -20,7 +20,7 @@ from accuracy.inputs import layouts
 from accuracy.oracle.program import tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.result import Recording
-from accuracy.studies.check.roles import Role, role_of
+from accuracy.studies.check.roles import TensorRole, role_of
 
 #: A dimension of an input: the place of its slot, and its own.
 Axis = tuple[int, int]
@@ -34,12 +34,12 @@ _LARGEST_GROUP, _MOST_TRIES = 4, 120
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class TensorSlot:
     """A tensor of the call, or a parameter or buffer of `fn`."""
 
     name: str
     given: Tensor
-    role: Role
+    role: TensorRole
     #: The position or keyword of the argument that holds it. None for a parameter or buffer.
     key: int | str | None = None
     bounds: Bounds = EVERYWHERE
@@ -70,7 +70,7 @@ class Space:
         self.fn, self.arguments, self.program, self.hold = fn, arguments, program, hold
         self.slots = [
             *self._inputs(),
-            *(Slot(k, x.detach().clone(), role_of(x)) for k, x in state.items()),
+            *(TensorSlot(k, x.detach().clone(), role_of(x)) for k, x in state.items()),
         ]
         self.inputs = [slot for slot in self.slots if slot.key is not None]
         self._pinned = self._pins(pin)
@@ -82,7 +82,7 @@ class Space:
         self.inputs = self.slots[: len(self.inputs)]
         self.dimensions = list(self._dimensions())
 
-    def _inputs(self) -> Iterator[Slot]:
+    def _inputs(self) -> Iterator[TensorSlot]:
         args, kwargs = self.arguments
         refs, seen = iter(self.program.inputs), set()
         named: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
@@ -91,7 +91,7 @@ class Space:
             for count, (tensor, ref) in enumerate(zip(tensors, refs, strict=False)):
                 name = f"input {key}" + f"[{count}]" * (not isinstance(argument, Tensor))
                 if id(tensor) not in seen:
-                    yield Slot(name, tensor, role_of(tensor, self.program, ref), key)
+                    yield TensorSlot(name, tensor, role_of(tensor, self.program, ref), key)
                 seen.add(id(tensor))
 
     def call_with(self, tensors: Sequence[Tensor]) -> Arguments:
@@ -119,10 +119,10 @@ class Space:
 
     # What the user says
 
-    def _by_key(self, given: Mapping[Any, Any], option: str) -> dict[Slot, Any]:
+    def _by_key(self, given: Mapping[Any, Any], option: str) -> dict[TensorSlot, Any]:
         if not isinstance(given, Mapping):
             raise AccuracyError(f"{option} must map inputs' positions or keywords to values")
-        found: dict[Slot, Any] = {}
+        found: dict[TensorSlot, Any] = {}
         for key, value in given.items():
             if not (slots := [x for x in self.slots if key in (x.key, x.name) and key is not None]):
                 known = dict.fromkeys(x.name if x.key is None else x.key for x in self.slots)
@@ -153,7 +153,7 @@ class Space:
         """These parameters and buffers stay as they are."""
         self.slots = [self._bounded(x, "given") if x.name in names else x for x in self.slots]
 
-    def _bounded(self, slot: Slot, asked: Any) -> Slot:
+    def _bounded(self, slot: TensorSlot, asked: Any) -> TensorSlot:
         if isinstance(asked, str) and asked == "given":
             return replace(slot, role=replace(slot.role, kind="fixed"))
         if asked is not None:
@@ -169,7 +169,7 @@ class Space:
                 return replace(slot, bounds=bounds)
         return replace(slot, bounds=(low, high))
 
-    def _accepts(self, slot: Slot, bounds: Bounds) -> bool:
+    def _accepts(self, slot: TensorSlot, bounds: Bounds) -> bool:
         """Whether values across this range, though none of them large, give a finite result."""
         low, high = max(bounds[0], -3.0), min(bounds[1], 3.0)
         generator, given = torch.Generator().manual_seed(0), slot.given
@@ -194,7 +194,7 @@ class Space:
             for place, slot in enumerate(self.inputs)
         ]
 
-    def limit_of(self, slot: Slot, shapes: Sequence[Sequence[int]]) -> int | None:
+    def limit_of(self, slot: TensorSlot, shapes: Sequence[Sequence[int]]) -> int | None:
         """What an integer input stays under, where that is or may be the size of a dimension."""
         sizes = [
             new
@@ -273,7 +273,7 @@ def _under(x: Tensor, limit: int, before: int) -> Tensor:
     return torch.where((x >= limit) & (x < before), x % limit, x)
 
 
-def _checked(asked: Any, slot: Slot) -> Bounds:
+def _checked(asked: Any, slot: TensorSlot) -> Bounds:
     try:
         low, high = (
             default if end is None else float(end)

@@ -20,7 +20,7 @@ from accuracy.studies.atomic import StrPath
 from accuracy.studies.check import Check
 from accuracy.studies.cluster import Cluster, Lost
 from accuracy.studies.environment import describe_environment
-from accuracy.studies.solutions.one import Terms, check_solution
+from accuracy.studies.solutions.one import Conditions, check_solution
 from accuracy.studies.solutions.pairs import Pair
 from accuracy.studies.survey.code import digests
 from accuracy.studies.survey.file import claimed, completed, earlier_run, resumed
@@ -37,7 +37,7 @@ _SPARE_TIMEOUTS, _SPARE_SECONDS = 4, 600
 def check_folders(
     pairs: Sequence[Pair],
     roots: tuple[Path, Path],
-    terms: Terms,
+    conditions: Conditions,
     out: StrPath | None = None,
     *,
     workers: int | None = None,
@@ -45,7 +45,7 @@ def check_folders(
     memory_limit: str | None = None,
 ) -> Survey:
     """A row for each solution. Files are named from `roots`: the problems' and the solutions'."""
-    building = terms.building
+    building = conditions.building
     places = {_place(pair, roots, building.dtype or torch.float32): pair for pair in pairs}
     selection = {
         "backends": [[LABEL, ""]],
@@ -57,16 +57,16 @@ def check_folders(
         "dtypes": sorted({place.dtype for place in places}),
         "grad": building.grad,
         "eval": building.is_eval,
-        "values": repr(dict(terms.values)),
-        **{name: str(value) for name, value in terms.options.items()},
+        "values": repr(dict(conditions.values)),
+        **{name: str(value) for name, value in conditions.options.items()},
     }
     is_gpu = torch.device(building.device).type == "cuda"
     files = {str(x.resolve()) for pair in pairs for x in (pair.solution, *pair.problems)}
-    spare = _SPARE_TIMEOUTS * call_timeout(terms.timeout) + _SPARE_SECONDS
+    spare = _SPARE_TIMEOUTS * call_timeout(conditions.timeout) + _SPARE_SECONDS
     cluster = Cluster(
         1 if is_gpu and workers is None and scheduler is None else workers,
         scheduler,
-        timeout=terms.options.get("seconds", 0) + spare,
+        timeout=conditions.options.get("seconds", 0) + spare,
         memory_limit=memory_limit,
         preload=partial(preload, False, False),
     )
@@ -74,7 +74,7 @@ def check_folders(
     def measure(left: list[Place]) -> Iterator[tuple[list[Row], Sequence[str]]]:
         shared = {"device": building.device, "seed": building.seed}
         tasks = [_absolute(places[place]) for place in left]
-        for index, row in cluster.map(partial(_row, terms), tasks):
+        for index, row in cluster.map(partial(_row, conditions), tasks):
             row = _error(row.reason) if isinstance(row, Lost) else row
             yield rows_of(left[index], {LABEL: row}, shared), ()
 
@@ -108,13 +108,13 @@ def _error(reason: str) -> Row:
     return {"verdict": "error", "reason": reason}
 
 
-def _row(terms: Terms, pair: Pair) -> Row:
+def _row(conditions: Conditions, pair: Pair) -> Row:
     """On a worker, where the problem's code runs and the solution's does not."""
     if len(pair.problems) != 1:
         fits = " and ".join(map(str, pair.problems[:2])) or "no problem"
         return _error(f"its name fits {fits}; name it as its problem is named, folders and all")
     try:
-        row = _summary(check_solution(pair.problems[0], pair.solution, terms))
+        row = _summary(check_solution(pair.problems[0], pair.solution, conditions))
     except AccuracyError as error:
         row = _error(str(error))
     except (Exception, SystemExit) as error:

@@ -17,7 +17,7 @@ from accuracy.studies.solutions.files import Building, Solution, loaded_problem,
 
 
 @dataclass(frozen=True)
-class Terms:
+class Conditions:
     """What every solution is checked under."""
 
     building: Building = field(default_factory=Building)
@@ -29,12 +29,12 @@ class Terms:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def check_solution(problem_file: Path, solution_file: Path, terms: Terms) -> Check:
+def check_solution(problem_file: Path, solution_file: Path, conditions: Conditions) -> Check:
     """The solution runs in a new process, and only there. A malformed file raises."""
     require_solution(solution_file)
-    building = terms.building
+    building = conditions.building
     with (
-        loaded_problem(problem_file, building, terms.values) as problem,
+        loaded_problem(problem_file, building, conditions.values) as problem,
         tempfile.TemporaryDirectory(prefix="accuracy-", ignore_cleanup_errors=True) as folder,
         own_worker(),
         torch.set_grad_enabled(building.grad),
@@ -44,10 +44,10 @@ def check_solution(problem_file: Path, solution_file: Path, terms: Terms) -> Che
             result = check(
                 problem.model,
                 *problem.inputs,
-                backend=Elsewhere(solution, terms.timeout, solution.source),
+                backend=Elsewhere(solution, conditions.timeout, solution.source),
                 seed=building.seed,
                 grad=building.grad,
-                **terms.options,
+                **conditions.options,
             )
         except (Failed, NotImplementedError) as error:
             result = Check((), obstacles=(f"it cannot be loaded: {error}",))
