@@ -6,24 +6,23 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from accuracy.internals import OpOverload
 from accuracy.oracle.program import Program, Step, collect, needed_steps, recast
-from accuracy.oracle.recording.functional import named_arguments
 from accuracy.oracle.room import raise_if_out_of_memory
+from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.rules.axes import arguments_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 #: Beyond this many scores, heads are taken one at a time.
 _MOST_SCORES = 2**26
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
 def unfused_outputs(program: Program) -> list[Tensor]:
     """The program's outputs with attention written out, and with no upcast of half precision."""
-    if not any(_is_attention(step) or _is_upcast(step) for step in program.steps):
+    if not any(has_trait(step, Trait.ATTENTION) or _is_upcast(step) for step in program.steps):
         return list(program.eager) or program.replay()
     try:
         outputs = program.replay(run=_run)
@@ -39,12 +38,8 @@ def are_gradients(program: Program) -> list[bool]:
     return [any(step.called in ("grad", "backward") for step in steps) for steps in behind]
 
 
-def _is_attention(step: Step) -> bool:
-    return "scaled_dot_product" in step.name
-
-
 def _is_upcast(step: Step) -> bool:
-    widens = step.name == "aten._to_copy" and step.outputs[0].dtype.itemsize > 2
+    widens = has_trait(step, Trait.CAST) and step.outputs[0].dtype.itemsize > 2
     return widens and not step.outputs[0].is_discrete and step.operands[0].dtype in _HALVES
 
 
@@ -55,12 +50,12 @@ def _run(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     half = next((x.dtype for x, ref in pairs if x.dtype in _HALVES and x.dtype != ref.dtype), None)
     if half:  # what meets a tensor that stayed narrow must be as narrow
         args, kwargs = recast((args, kwargs), lambda x: half if x.is_floating_point else x)
-    if step.op is F.scaled_dot_product_attention:
-        return _attention(dict(zip(_PARAMETERS, args, strict=False)) | kwargs)
-    if not (_is_attention(step) and isinstance(step.op, OpOverload)):
+    if not has_trait(step, Trait.ATTENTION):
         return step.op(*args, **kwargs)
-    named = named_arguments(step.op, args, kwargs)
-    if not step.name.endswith("backward"):
+    named = dict(zip(arguments_of(step), args, strict=False)) | kwargs
+    if not isinstance(step.op, OpOverload):
+        return _attention(named)
+    if "out" not in named:  # which only a backward kernel is given
         return _attention(named), *step.op(*args, **kwargs)[1:]
     wanted = ("query", "key", "value", "attn_bias")[: max(step.slots) + 1]
     with torch.enable_grad():
@@ -69,7 +64,7 @@ def _run(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _attention(named: dict[str, Any]) -> Tensor:
-    query, key, value = (named[name] for name in _PARAMETERS[:3])
+    query, key, value = (named[name] for name in ("query", "key", "value"))
     if min(query.ndim, key.ndim) > 2 and 1 < key.shape[-3] < query.shape[-3]:
         group = query.shape[-3] // key.shape[-3]
         key, value = (x.repeat_interleave(group, -3) for x in (key, value))

@@ -20,8 +20,9 @@ from accuracy.oracle.program import Program, Ref, Step, needed_steps, rewired, s
 from accuracy.oracle.recording.casts import with_casts
 from accuracy.oracle.recording.checking import is_near, same_values
 from accuracy.oracle.recording.script import BY_POINTER, FROM_NUMPY, Operand, Script
+from accuracy.oracle.rules import Trait, has_trait
 
-_AFFINE = {"aten.mul", "aten.div", "aten.add", "aten.sub", "aten.rsub", "aten.neg"}
+_AFFINE = Trait.MOVES | Trait.ADDS | Trait.SCALES | Trait.NEGATES
 #: A kernel's wrapper may go on for so many steps, as when it adds up partial sums.
 _WRAPPER = 3
 
@@ -68,7 +69,7 @@ def sides_of(script: Script, test: Compared) -> tuple[Side, Side]:
 
 
 def is_cast(step: Step) -> bool:
-    return step.name == "aten._to_copy"
+    return has_trait(step, Trait.CAST)
 
 
 def is_exact(step: Step) -> bool:
@@ -179,7 +180,7 @@ class _Graph:
         step = self.makers.get(ref)
         if not (step and is_cast(step)):
             return False
-        while step and len(step.operands) == 1 and (step.moves or step.name in _AFFINE):
+        while step and len(step.operands) == 1 and has_trait(step, _AFFINE):
             step = self.makers.get(ref := step.operands[0])
         return ref in self.script.random and ref not in theirs
 

@@ -21,6 +21,7 @@ from accuracy.errors import AccuracyError
 from accuracy.floats.dtypes import at_least_float32, is_narrow
 from accuracy.oracle.program import Program, Ref, Step, cast_step, rewired, substitute, tensors_of
 from accuracy.oracle.recording.result import Recording
+from accuracy.oracle.rules import Trait, has_trait
 from accuracy.processwide import gradual_underflow
 
 #: Unless told otherwise the advice aims to halve the error, and is not given for less than a tenth.
@@ -100,7 +101,7 @@ class _Search:
     def _overflowing(self) -> Iterator[set[str]]:
         """The modules that make or read those. A residual sum takes float32 without being kept."""
         steps = [x for x in self.program.steps if self._beyond & {*x.operands, *x.outputs}]
-        yield {step.module for step in steps if step.name != "aten.add"}
+        yield {step.module for step in steps if not has_trait(step, Trait.ADDS)}
         yield {step.module for step in steps}
 
     @cached_property

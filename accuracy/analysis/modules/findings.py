@@ -17,7 +17,8 @@ from accuracy.floats.numerics import STANDARD
 from accuracy.metrics import Summary
 from accuracy.oracle.program import Program
 from accuracy.oracle.room import raise_if_out_of_memory
-from accuracy.oracle.rules import find_rule
+from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.rules.axes import arguments_of
 from accuracy.oracle.truth.api import Oracle
 from accuracy.taps.shelf import same_bits
 from accuracy.words import FAULTY, OK, Verdict
@@ -143,14 +144,16 @@ def _rounds_once(program: Program) -> bool:
     if _dtype(program) not in (torch.float16, torch.bfloat16):
         return False
     steps = [step for step in program.steps if not step.moves and not step.outputs[0].is_discrete]
-    if any((rule := find_rule(step.op)) and rule.product for step in steps):
+    if any(has_trait(step, Trait.PRODUCT) for step in steps):
         return False
     halves = [step for step in steps if is_narrow(step.dtype)]
-    wide = [step for step in steps if step not in halves and step.name != "aten._to_copy"]
+    wide = [step for step in steps if step not in halves and not has_trait(step, Trait.CAST)]
     if len(halves) != 1 or any(step.dtype != torch.float32 for step in wide):
         return False
-    scales = halves[0].name in ("aten.mul", "aten.div") and isinstance(halves[0].args[1], float)
-    return scales or (halves[0].name == "aten._to_copy" and len(wide) > 1)
+    scales = has_trait(halves[0], Trait.SCALES) and isinstance(
+        arguments_of(halves[0])["other"], float
+    )
+    return scales or (has_trait(halves[0], Trait.CAST) and len(wide) > 1)
 
 
 def overflow_of(

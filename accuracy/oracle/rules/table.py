@@ -90,10 +90,6 @@ class Rule:
         code = inspect.getfullargspec(self.function)
         return inf if code.varargs else len(code.args) - 1
 
-    @property
-    def product(self) -> bool:
-        return Trait.PRODUCT in self.traits
-
     def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:
             self.signature.bind(None, *args, **kwargs)
