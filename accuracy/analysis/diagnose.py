@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from accuracy.causes import explain_case
-from accuracy.causes.case import Case
+from accuracy.causes.case import CaseFile
 from accuracy.causes.elements import PLAIN, Elements, flat_real, same
 from accuracy.floats import format_of
 from accuracy.floats.dtypes import is_integer
@@ -47,7 +47,7 @@ def diagnose(actual: Any, expected: Any) -> tuple[Cause, ...]:
         if not pairs.actual.numel():
             continue
         where = f"in output {place}, " if len(parts) > 1 else ""
-        for cause in explain_case(Case(_elements(pairs), pairs.actual.shape)):
+        for cause in explain_case(CaseFile(_elements(pairs), pairs.actual.shape)):
             evidence = where + _impartial(cause.evidence)
             found.setdefault(cause.name, Cause(cause.name, evidence))
     return tuple(found.values())

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from accuracy.causes import find_causes
-from accuracy.causes.probes import Subject, Window
+from accuracy.causes.probes import Suspect, Window
 from accuracy.oracle.program import Program
 from accuracy.oracle.tiles.slicing import count, largest_tensor
 from accuracy.oracle.tiles.tiling import Tile
@@ -35,7 +35,7 @@ def small_tile(truth: Truth, place: int, index: Sequence[int]) -> Tile:
 
 
 def causes_of(
-    subject: Subject,
+    subject: Suspect,
     truth: Truth,
     place: int,
     output: Tensor,

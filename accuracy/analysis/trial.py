@@ -17,7 +17,7 @@ from accuracy.analysis.seeking import causes_of
 from accuracy.backends.running import Ready, Run
 from accuracy.budget import Budget
 from accuracy.budget.emulated import budget_of
-from accuracy.causes.probes import Arguments, Rerun, Subject, can_be_probed
+from accuracy.causes.probes import Arguments, Rerun, Suspect, can_be_probed
 from accuracy.errors import AccuracyError
 from accuracy.floats.calibrated import Quantization
 from accuracy.floats.numerics import Numerics
@@ -260,7 +260,7 @@ class Trial:
             output = returned_part(run.output)
             return Measurement(label, verdict, reason, output=output, precise=precise)
         mine, eager = (self.access.get(name, Access()) for name in (label, "eager"))
-        subject = Subject(
+        subject = Suspect(
             self.program,
             self.budget(label),
             self.result,
@@ -305,7 +305,7 @@ class Trial:
             failing=parts[0].failing if len(parts) == 1 else None,
         )
 
-    def _part(self, label: str, place: int, path: str, subject: Subject) -> Measurement:
+    def _part(self, label: str, place: int, path: str, subject: Suspect) -> Measurement:
         if place not in self._held(label):
             return Measurement(label, Verdict.SKIPPED, "it does not hold this output", path=path)
         output, ruling = self.outputs[label][place], self.rulings[label][place]

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from accuracy.causes import cancellation
-from accuracy.causes.case import Case
+from accuracy.causes.case import CaseFile
 from accuracy.causes.detectors import DETECTORS, Tier
 from accuracy.causes.elements import Elements, Fit, flat_real, same
-from accuracy.causes.probes import Subject
+from accuracy.causes.probes import Suspect
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats import format_of
 from accuracy.floats.dtypes import is_wider
@@ -42,7 +42,7 @@ CauseName.__doc__ = """The name of a `Cause`, such as `CauseName.TAIL`, which eq
 
 
 def find_causes(
-    subject: Subject, place: int, output: Tensor, precise: Precise, ruling: Ruling
+    subject: Suspect, place: int, output: Tensor, precise: Precise, ruling: Ruling
 ) -> tuple[Cause, ...]:
     """The causes of one output's verdict, best first."""
     judged = ruling.verdict in (Verdict.WITHIN_BUDGET, *FAULTY)
@@ -50,7 +50,7 @@ def find_causes(
         return ()
     try:
         elements = _elements(subject, place, output, precise, ruling)
-        case = Case(elements, output.shape, subject, place)
+        case = CaseFile(elements, output.shape, subject, place)
         if not ruling.ok:
             return explain_case(case)
         evidence = cancellation.in_the_formula(case)
@@ -61,7 +61,7 @@ def find_causes(
     return (Cause(CauseName.CANCELLATION, evidence),) if evidence else ()
 
 
-def explain_case(case: Case) -> tuple[Cause, ...]:
+def explain_case(case: CaseFile) -> tuple[Cause, ...]:
     """Misplaced NaNs and infinities may have one cause, and the finite errors another."""
     whole = case.whole
     first = _first_cause(case)
@@ -89,7 +89,7 @@ def explain_case(case: Case) -> tuple[Cause, ...]:
     return tuple(causes.values())
 
 
-def _first_cause(case: Case) -> Cause | None:
+def _first_cause(case: CaseFile) -> Cause | None:
     if not case.whole.bad.any():
         return None
     if cause := _first_found(Tier.DIRECT, case):
@@ -102,14 +102,16 @@ def _first_cause(case: Case) -> Cause | None:
     return best[1] if best else _first_found(Tier.PATTERN, case)
 
 
-def _first_found(tier: Tier, case: Case) -> Cause | None:
+def _first_found(tier: Tier, case: CaseFile) -> Cause | None:
     for detector in DETECTORS[tier]:
         if evidence := detector.find(case):
             return Cause(CauseName(detector.cause), evidence)
     return None
 
 
-def _best_fit(tier: Tier, case: Case, best: tuple[Fit, Cause] | None) -> tuple[Fit, Cause] | None:
+def _best_fit(
+    tier: Tier, case: CaseFile, best: tuple[Fit, Cause] | None
+) -> tuple[Fit, Cause] | None:
     for detector in DETECTORS[tier]:
         found = detector.find(case)
         if found and (best is None or found.fit.left < best[0].left / 2):
@@ -119,7 +121,7 @@ def _best_fit(tier: Tier, case: Case, best: tuple[Fit, Cause] | None) -> tuple[F
     return best
 
 
-def _among(case: Case, kept: Tensor, bad: Tensor, scope: str) -> Cause | None:
+def _among(case: CaseFile, kept: Tensor, bad: Tensor, scope: str) -> Cause | None:
     """The cause of some of the errors, with the other elements left out."""
     whole = case.whole
     deviation = whole.deviation.masked_fill(~kept, torch.inf)
@@ -128,7 +130,7 @@ def _among(case: Case, kept: Tensor, bad: Tensor, scope: str) -> Cause | None:
 
 
 def _elements(
-    subject: Subject, place: int, output: Tensor, precise: Precise, ruling: Ruling
+    subject: Suspect, place: int, output: Tensor, precise: Precise, ruling: Ruling
 ) -> Elements:
     def spread(mask: Tensor) -> Tensor:
         flat = mask.cpu().expand(output.shape).flatten()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.case import CaseFile, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, rms, share
 from accuracy.causes.emulation import Census, Emulator
@@ -44,7 +44,7 @@ class _ExactGelu(Emulator):
 
 
 @detector(Tier.EMULATED, rank=100)
-def reproduced(case: Case) -> Reproduction | None:
+def reproduced(case: CaseFile) -> Reproduction | None:
     sample = case.sample
     # Far out in the tail, every way of getting it wrong gives zero.
     if share(sample.actual[sample.bad] == 0) > 0.9:
@@ -61,7 +61,7 @@ def reproduced(case: Case) -> Reproduction | None:
 
 
 @detector(Tier.TRACED, rank=30)
-def from_an_estimate(case: Case) -> str | None:
+def from_an_estimate(case: CaseFile) -> str | None:
     """A narrow first guess and too few Newton steps, which leave an error of one sign."""
     sample = case.sample
     if not (case.census.functions or case.census.divides) or case.format is None:
@@ -89,7 +89,7 @@ def _functions_of(trace: KernelTrace) -> set[str]:
 
 
 @detector(Tier.PATTERN, rank=140)
-def by_its_steps(case: Case) -> str | None:
+def by_its_steps(case: CaseFile) -> str | None:
     """A kernel that stays close to the truth without calling the function that `fn` calls."""
     needed, relative = case.census.functions, case.sample.relative
     if case.subject is None or not (needed or case.census.divides) or (trace := case.trace) is None:
@@ -118,7 +118,7 @@ def _is_a_scaling(sample: Elements) -> bool:
     return abs(float(torch.cosine_similarity(error / rms(error), truth / rms(truth), 0))) > 0.9
 
 
-def _scales_each_row(case: Case) -> bool:
+def _scales_each_row(case: CaseFile) -> bool:
     """A factor for each row is its sum's fault, and not that of a function of each element."""
     whole = case.whole
     if case.is_complex or len(case.shape) < 2 or case.shape[-1] < 8:
@@ -128,7 +128,7 @@ def _scales_each_row(case: Case) -> bool:
 
 
 @detector(Tier.PATTERN, rank=160)
-def by_its_shape(case: Case) -> str | None:
+def by_its_shape(case: CaseFile) -> str | None:
     """A small error that varies smoothly, in a function that has no exact formula."""
     sample, census = case.sample, case.census
     if case.format is None or not case.may_be_formula():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from accuracy.causes import quantizers
-from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.case import Candidate, CaseFile, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, share
 from accuracy.causes.emulation import DIRECTIONS, EachStep, RunningSum, directed
@@ -15,7 +15,7 @@ from accuracy.floats import Format, format_of
 from accuracy.oracle.enclosures.functions import ROUND
 
 
-def _of_the_output(case: Case, fmt: Format) -> Iterator[Candidate]:
+def _of_the_output(case: CaseFile, fmt: Format) -> Iterator[Candidate]:
     sample = case.sample
     for name, direction in DIRECTIONS.items():
         rounded = directed(fmt, direction)(sample.truth)
@@ -26,7 +26,7 @@ def _of_the_output(case: Case, fmt: Format) -> Iterator[Candidate]:
         yield f"the precise result rounded {name}", rounded
 
 
-def _on_the_way(case: Case, fmt: Format) -> Iterator[Candidate]:
+def _on_the_way(case: CaseFile, fmt: Format) -> Iterator[Candidate]:
     census = case.census
     for name, direction in list(DIRECTIONS.items())[:3]:
         if len(case.steps) > 1:
@@ -41,7 +41,7 @@ def _on_the_way(case: Case, fmt: Format) -> Iterator[Candidate]:
 
 
 @detector(Tier.EMULATED, rank=30)
-def reproduced(case: Case) -> Reproduction | None:
+def reproduced(case: CaseFile) -> Reproduction | None:
     if case.format is None:
         return None
     # Any small bias resembles directed rounding, so the bits themselves must match.
@@ -54,19 +54,19 @@ def reproduced(case: Case) -> Reproduction | None:
 
 
 @detector(Tier.EMULATED, rank=40)
-def in_a_quantizer(case: Case) -> Reproduction | None:
+def in_a_quantizer(case: CaseFile) -> Reproduction | None:
     if not case.census.quantizes or _only_rounds_to_integers(case):
         return None
     return case.best(quantizers.of_direction(case), most_left=0.1)
 
 
-def _only_rounds_to_integers(case: Case) -> bool:
+def _only_rounds_to_integers(case: CaseFile) -> bool:
     """Then the direction is all of its meaning, and another one is `logic`."""
     return case.is_one_operator and any(x.function is ROUND for x in case.census.decisions)
 
 
 @detector(Tier.FITTED, rank=10)
-def on_the_way(case: Case) -> Reproduction | None:
+def on_the_way(case: CaseFile) -> Reproduction | None:
     if case.format is None or case.subject is None or case.format.bits == 64:
         return None
     if not _is_small(case) or not case.may_be_rounding():
@@ -74,7 +74,7 @@ def on_the_way(case: Case) -> Reproduction | None:
     return case.best(_on_the_way(case, case.format))
 
 
-def _is_small(case: Case) -> bool:
+def _is_small(case: CaseFile) -> bool:
     """Whether one ULP for each step and each addition could make such errors."""
     assert case.format is not None
     roundings = 3 + len(case.steps) + (case.census.longest_sum if case.format.bits > 16 else 0)
@@ -82,7 +82,7 @@ def _is_small(case: Case) -> bool:
 
 
 @detector(Tier.PATTERN, rank=80)
-def by_its_sign(case: Case) -> str | None:
+def by_its_sign(case: CaseFile) -> str | None:
     """Errors of about one rounding that nearly all point the same way."""
     sample = case.sample
     if case.format is None or not _is_small(case) or not case.may_be_rounding():
@@ -113,7 +113,7 @@ def by_its_sign(case: Case) -> str | None:
 
 
 @detector(Tier.PATTERN, rank=90)
-def under_noise(case: Case) -> str | None:
+def under_noise(case: CaseFile) -> str | None:
     """A last cast that truncates, after sound roundings that keep its bits from matching."""
     if case.format is None or case.subject is None or not _is_small(case):
         return None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Case
+from accuracy.causes.case import CaseFile
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import Elements, noise_like, share
 from accuracy.causes.emulation import describe_step
@@ -27,7 +27,7 @@ def _times(factor: float) -> str:
     return f"about {float(f'{factor:.2g}'):,.7g} times where the error is large"
 
 
-def in_the_formula(case: Case) -> str | None:
+def in_the_formula(case: CaseFile) -> str | None:
     """For a result within its budget: the step of `fn` that makes the budget so wide."""
     whole = case.whole
     if case.subject is None or case.format is None or case.subject.budget.is_calibrated:
@@ -59,7 +59,7 @@ def _can_cancel(step: Step) -> bool:
 
 
 @detector(Tier.TRACED, rank=50)
-def in_a_step(case: Case) -> str | None:
+def in_a_step(case: CaseFile) -> str | None:
     """A step of the kernel at which one rounding of the operands makes the whole error."""
     trace = case.trace
     if case.format is None or trace is None or trace.wide is None:
@@ -120,7 +120,7 @@ def _reach(trace: KernelTrace, suspect: Step, *, before: bool) -> float:
 
 
 @detector(Tier.PATTERN, rank=10)
-def in_raw_moments(case: Case) -> str | None:
+def in_raw_moments(case: CaseFile) -> str | None:
     """The error that multiplying out a squared difference makes, as E[x²] − E[x]² does."""
     sample, fmt, (ratio, step) = case.sample, case.format, case.census.offset
     if fmt is None or step is None or ratio < 16 or not case.may_be_rounding():
@@ -139,7 +139,7 @@ def in_raw_moments(case: Case) -> str | None:
     )
 
 
-def _is_a_shift(case: Case) -> bool:
+def _is_a_shift(case: CaseFile) -> bool:
     """A wrong variance scales normalised values. A wrong mean moves the small ones as far."""
     sample = case.sample
     if sample.mismatch.any() or not any(x.shape == case.shape for x in case.leaves.values()):
@@ -150,7 +150,7 @@ def _is_a_shift(case: Case) -> bool:
 
 
 @detector(Tier.PATTERN, rank=20)
-def before_a_cutoff(case: Case) -> str | None:
+def before_a_cutoff(case: CaseFile) -> str | None:
     """Small outputs lose their digits one by one on the way to zero, far above any underflow."""
     if case.format is None or (cutoff := case.cutoff) is None or not cutoff.is_gradual:
         return None
@@ -164,7 +164,7 @@ def before_a_cutoff(case: Case) -> str | None:
     )
 
 
-def _stays_when_centred(case: Case, error: float) -> bool:
+def _stays_when_centred(case: CaseFile, error: float) -> bool:
     if not any(map(_is_offset, case.leaves.values())):
         return False
     centred = case.on_other_values(lambda x: x - x.mean() if _is_offset(x) else x)
@@ -176,7 +176,7 @@ def _is_offset(x: Tensor) -> bool:
 
 
 @detector(Tier.PATTERN, rank=50)
-def on_a_coarse_grid(case: Case) -> str | None:
+def on_a_coarse_grid(case: CaseFile) -> str | None:
     """Small outputs that are all multiples of the ULP of a much larger number."""
     sample, fmt = case.sample, case.format
     if fmt is None or case.census.quantizes:
@@ -219,7 +219,7 @@ def _is_near_one(exponent: int, fmt: Format) -> bool:
 
 
 @detector(Tier.PATTERN, rank=120)
-def by_its_size(case: Case) -> str | None:
+def by_its_size(case: CaseFile) -> str | None:
     """An elementary function with the absolute error of a value near 1, where it is far smaller."""
     sample, fmt = case.sample, case.format
     if (

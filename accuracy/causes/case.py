@@ -14,7 +14,7 @@ from torch import Tensor
 from accuracy.causes.cutoff import Cutoff, find_cutoff
 from accuracy.causes.elements import Elements, Fit, flat_real, noise_like, rms, same, share
 from accuracy.causes.emulation import Census, Change, Emulator
-from accuracy.causes.probes import Subject, Window
+from accuracy.causes.probes import Suspect, Window
 from accuracy.causes.tracing import KernelTrace
 from accuracy.floats import Format
 from accuracy.oracle.program import Ref, Step, needed_steps
@@ -40,12 +40,12 @@ _WORK = 300_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class CaseFile:
     """`subject` is None where there are only two tensors to go by."""
 
     whole: Elements
     shape: torch.Size
-    subject: Subject | None = None
+    subject: Suspect | None = None
     place: int = 0
 
     @property

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Case
+from accuracy.causes.case import CaseFile
 from accuracy.causes.elements import Elements, Fit
 from accuracy.causes.emulation import Emulator
 from accuracy.oracle.program import Step
@@ -63,7 +63,7 @@ def least_squares(sample: Elements, base: Tensor, slope: Tensor) -> float:
     return float(torch.dot(missing, slope / largest) / (slope / largest).square().sum() / largest)
 
 
-def wrong_constants(case: Case) -> list[Misfit]:
+def wrong_constants(case: CaseFile) -> list[Misfit]:
     """The changes to a single constant that leave only rounding, best first.
 
     There are several where the output cannot tell them apart.
@@ -86,7 +86,7 @@ def wrong_constants(case: Case) -> list[Misfit]:
 
 
 def _singled_out(
-    case: Case, fault: Callable[[float], Emulator], value: float, found: float
+    case: CaseFile, fault: Callable[[float], Emulator], value: float, found: float
 ) -> Fit | None:
     """The fit of `found`, unless it leaves an error or twice the change does as well."""
     emulated = case.emulate(fault(found))
@@ -96,7 +96,7 @@ def _singled_out(
     return fit if further is not None and case.sample.fit(further).left > 2 * fit.left else None
 
 
-def wrong_factor(case: Case) -> Misfit | None:
+def wrong_factor(case: CaseFile) -> Misfit | None:
     """The first inner step whose result, times some factor, leaves only rounding unexplained."""
     inner = [step for step in case.steps if not step.moves][:-1]
     for step in inner if len(inner) <= min(12, case.runs_allowed // 6) else ():
@@ -108,7 +108,7 @@ def wrong_factor(case: Case) -> Misfit | None:
     return None
 
 
-def _trial_values(case: Case, place: int, value: float) -> list[float]:
+def _trial_values(case: CaseFile, place: int, value: float) -> list[float]:
     """Round values first, so that they win a tie."""
     neighbours = [value - 1, value + 1] if value == round(value) and value > 2 else []
     if len(case.sample.distinct) < 4:  # a free parameter would fit anything
@@ -120,7 +120,7 @@ def _trial_values(case: Case, place: int, value: float) -> list[float]:
     return [*neighbours, *zero, *(float(f"{found:.{digits}g}") for digits in (1, 3)), found]
 
 
-def _solve(case: Case, fault: Callable[[float], Emulator], value: float) -> float:
+def _solve(case: CaseFile, fault: Callable[[float], Emulator], value: float) -> float:
     """Gauss-Newton, which gives up when a step removes little of the error."""
     sample, current, left = case.sample, value, math.inf
     for _ in range(_ITERATIONS):

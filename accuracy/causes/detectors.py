@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
 
-from accuracy.causes.case import Case
+from accuracy.causes.case import CaseFile
 
-F = TypeVar("F", bound=Callable[[Case], Any])
+F = TypeVar("F", bound=Callable[[CaseFile], Any])
 
 
 class Tier(Enum):
@@ -33,7 +33,7 @@ class Tier(Enum):
 class Detector:
     cause: str
     rank: int
-    find: Callable[[Case], Any]
+    find: Callable[[CaseFile], Any]
 
 
 DETECTORS: dict[Tier, list[Detector]] = {tier: [] for tier in Tier}

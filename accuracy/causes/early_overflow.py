@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.case import CaseFile, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, share
 from accuracy.causes.emulation import Change, EachPrimitive, EachStep, Emulator, describe_step
@@ -29,7 +29,7 @@ _FINER = (16, 4, 2, 1.4, 1.2, 1.1, 1.05, 1.02, 1.01)
 _MOST_STEPS = 40
 
 
-def _is_drastic(case: Case) -> bool:
+def _is_drastic(case: CaseFile) -> bool:
     """An infinity on the way leaves an infinity, a NaN or a value unrelated to the truth."""
     sample = case.sample
     lost = ~sample.actual.isfinite() | (sample.error.abs() >= sample.truth.abs() / 2)
@@ -41,7 +41,7 @@ def _overflowing(fmt: Format) -> Change:
 
 
 @detector(Tier.EMULATED, rank=80)
-def reproduced(case: Case) -> Reproduction | None:
+def reproduced(case: CaseFile) -> Reproduction | None:
     if case.subject is None or case.format is None or not _is_drastic(case):
         return None
     peak, step = case.census.peak
@@ -66,7 +66,7 @@ def reproduced(case: Case) -> Reproduction | None:
 
 
 @detector(Tier.DIRECT, rank=20)
-def of_both_signs(case: Case) -> str | None:
+def of_both_signs(case: CaseFile) -> str | None:
     """NaN in place of an overflow, as a sum of two opposite infinities gives."""
     sample, fmt = case.sample, case.format
     spoilt = sample.actual.isnan() & sample.truth.isfinite() & sample.rounded.isinf()
@@ -81,7 +81,7 @@ def of_both_signs(case: Case) -> str | None:
 
 
 @detector(Tier.DIRECT, rank=90)
-def behind_zeros(case: Case) -> str | None:
+def behind_zeros(case: CaseFile) -> str | None:
     """Zeros from dividing by an infinity, which flushing would give just as well."""
     sample = case.sample
     found = reproduced(case) if (sample.actual[sample.bad] == 0).all() else None
@@ -89,7 +89,7 @@ def behind_zeros(case: Case) -> str | None:
 
 
 @detector(Tier.TRACED, rank=10)
-def in_a_step(case: Case) -> str | None:
+def in_a_step(case: CaseFile) -> str | None:
     """A step of the kernel itself leaves the range of its dtype, on the way to a wrong output."""
     if not _is_drastic(case) or (trace := case.trace) is None:
         return None
@@ -156,7 +156,7 @@ class _Marking(Emulator):
         return super().apply(function, *operands)
 
 
-def _routes(case: Case, fmt: Format) -> Iterator[tuple[str, float, str]]:
+def _routes(case: CaseFile, fmt: Format) -> Iterator[tuple[str, float, str]]:
     """The kinds of value that the usual formulas overflow on, from what size, and how."""
     yield "a value on the way", fmt.largest, "which is beyond that range"
     if "exp" in case.census.functions:
@@ -167,7 +167,7 @@ def _routes(case: Case, fmt: Format) -> Iterator[tuple[str, float, str]]:
 
 
 @detector(Tier.PATTERN, rank=30)
-def by_its_inputs(case: Case) -> str | None:
+def by_its_inputs(case: CaseFile) -> str | None:
     """The outputs are lost just where a value reaches them that the usual formulas overflow on."""
     sample, fmt = case.sample, case.format
     if fmt is None or not _is_drastic(case):
@@ -204,7 +204,7 @@ def by_its_inputs(case: Case) -> str | None:
     return _by_its_outputs(case, lost, 0.9 * math.log(fmt.largest)) if logarithm else None
 
 
-def _by_its_outputs(case: Case, lost: Tensor, least: float) -> str | None:
+def _by_its_outputs(case: CaseFile, lost: Tensor, least: float) -> str | None:
     """Infinities of the right sign for just the largest values, which are `least` or more."""
     sample = case.sample
     if not lost.any() or not (sample.actual[lost] == sample.truth[lost].sign() * math.inf).all():
@@ -215,7 +215,7 @@ def _by_its_outputs(case: Case, lost: Tensor, least: float) -> str | None:
     return f"{_described(case, lost, 'infinite')}: those whose true value is {smallest:.3g} or more"
 
 
-def _described(case: Case, mask: Tensor, what: str) -> str:
+def _described(case: CaseFile, mask: Tensor, what: str) -> str:
     count, sampled = int(mask.sum()), len(case.sample) < len(case.whole)
     outputs = counted(count, len(mask), "sampled outputs" if sampled else "outputs")
     return f"{outputs} {'is' if count == 1 else 'are'} {what}"

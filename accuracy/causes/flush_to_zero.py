@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.case import Candidate, CaseFile, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import share
 from accuracy.causes.emulation import Change, EachPrimitive, EachStep
@@ -17,7 +17,7 @@ def _flushing(fmt: Format) -> Change:
     return lambda x: torch.where(x.abs() < fmt.smallest_normal, x * 0, x)
 
 
-def _emulations(case: Case, fmt: Format) -> Iterator[Candidate]:
+def _emulations(case: CaseFile, fmt: Format) -> Iterator[Candidate]:
     flush, flushed = _flushing(fmt), f"subnormal {fmt.name}"
     yield f"the precise result with {flushed} values set to zero", flush(case.sample.truth)
     if case.subject is not None:
@@ -30,13 +30,13 @@ def _emulations(case: Case, fmt: Format) -> Iterator[Candidate]:
         yield text, case.emulate(EachPrimitive(flush), leaves)
 
 
-def _fades(case: Case) -> bool:
+def _fades(case: CaseFile) -> bool:
     """A few zeros may be the end of a cancellation, which loses its digits before it gets there."""
     return bool(case.sample.bad.sum() < 16) and case.cutoff is not None and case.cutoff.is_gradual
 
 
 @detector(Tier.DIRECT, rank=100)
-def of_subnormals(case: Case) -> str | None:
+def of_subnormals(case: CaseFile) -> str | None:
     if case.format is None:
         return None
     whole = case.whole
@@ -54,7 +54,7 @@ def of_subnormals(case: Case) -> str | None:
     return None
 
 
-def _meets(case: Case, fmt: Format) -> bool:
+def _meets(case: CaseFile, fmt: Format) -> bool:
     """Values far below another format's normal range do not show where the zeros begin."""
     sizes = (
         x.double().abs() / fmt.smallest_normal for x in (case.sample.truth, *case.leaves.values())
@@ -64,7 +64,7 @@ def _meets(case: Case, fmt: Format) -> bool:
 
 
 @detector(Tier.EMULATED, rank=20)
-def reproduced(case: Case) -> Reproduction | None:
+def reproduced(case: CaseFile) -> Reproduction | None:
     if case.format is None:
         return None
     if _fades(case):
@@ -75,7 +75,7 @@ def reproduced(case: Case) -> Reproduction | None:
 
 
 @detector(Tier.PATTERN, rank=60)
-def below_a_threshold(case: Case) -> str | None:
+def below_a_threshold(case: CaseFile) -> str | None:
     """Every small output is zero, and nothing else is wrong."""
     whole = case.whole
     zeroed = whole.bad & (whole.actual == 0) & whole.finite

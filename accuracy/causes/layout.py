@@ -8,7 +8,7 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.case import Candidate, CaseFile, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import rms
 from accuracy.oracle.program import Ref
@@ -26,7 +26,7 @@ def _plain(x: Tensor) -> Tensor:
 
 
 @detector(Tier.DIRECT, rank=10)
-def probed(case: Case) -> str | None:
+def probed(case: CaseFile) -> str | None:
     """The same values in plain contiguous tensors give the right result."""
     odd = (
         {p: x for p, x in case.subject.tensors.items() if not _is_plain(x)} if case.subject else {}
@@ -55,7 +55,7 @@ def _misread(x: Tensor, offset: int) -> Tensor | None:
     return values.view(x.shape) if len(values) == x.numel() else None
 
 
-def _miswritten(case: Case, values: Tensor | None, like: Tensor) -> Tensor | None:
+def _miswritten(case: CaseFile, values: Tensor | None, like: Tensor) -> Tensor | None:
     """Contiguous `values`, read back in the dimension order of `like`."""
     if values is None or len(values) != case.shape.numel() or case.is_complex:
         return None
@@ -66,7 +66,7 @@ def _miswritten(case: Case, values: Tensor | None, like: Tensor) -> Tensor | Non
     return stored.permute([order.index(dim) for dim in range(like.ndim)]).flatten()
 
 
-def _as_given(case: Case) -> dict[Ref, Tensor]:
+def _as_given(case: CaseFile) -> dict[Ref, Tensor]:
     """The whole tensor behind each leaf. A tile's slice has a layout that no kernel ever saw."""
     if case.window is None:
         return case.leaves
@@ -74,7 +74,7 @@ def _as_given(case: Case) -> dict[Ref, Tensor]:
     return {ref: leaves[ref.whole].detach() for ref in case.leaves if ref.whole in leaves}
 
 
-def _emulations(case: Case) -> Iterator[Candidate]:
+def _emulations(case: CaseFile) -> Iterator[Candidate]:
     given = _as_given(case)
     odd = {ref: x for ref, x in given.items() if not _is_plain(x)}
     for group in [odd, *({ref: x} for ref, x in odd.items() if len(odd) > 1)] if odd else ():
@@ -104,7 +104,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
 
 
 @detector(Tier.EMULATED, rank=10)
-def reproduced(case: Case) -> Reproduction | None:
+def reproduced(case: CaseFile) -> Reproduction | None:
     if case.sample.relative.max() < 0.01 and not case.sample.mismatch.any():
         return None
     return case.best(_emulations(case))

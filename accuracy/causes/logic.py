@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from accuracy.causes import quantizers
-from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.case import Candidate, CaseFile, Reproduction
 from accuracy.causes.constants import least_squares, wrong_constants, wrong_factor
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, rms, share
@@ -17,7 +17,7 @@ from accuracy.causes.narrow_accumulator import may_have_stalled
 from accuracy.floats import format_of
 
 
-def _is_beyond_rounding(case: Case) -> bool:
+def _is_beyond_rounding(case: CaseFile) -> bool:
     """A free parameter also fits a bias of an ULP or two, which rounding can make."""
     if not case.may_be_rounding():
         return True
@@ -29,7 +29,7 @@ def _is_beyond_rounding(case: Case) -> bool:
 
 
 @detector(Tier.FITTED, rank=20)
-def in_a_constant(case: Case) -> Reproduction | None:
+def in_a_constant(case: CaseFile) -> Reproduction | None:
     if case.subject is None or not case.sample.actual.any():
         return None
     if not (misfits := wrong_constants(case)):
@@ -53,12 +53,12 @@ def in_a_constant(case: Case) -> Reproduction | None:
 
 
 @detector(Tier.EMULATED, rank=60)
-def in_a_quantizer(case: Case) -> Reproduction | None:
+def in_a_quantizer(case: CaseFile) -> Reproduction | None:
     return quantizers.best(case, quantizers.of_logic, 0.05)
 
 
 @detector(Tier.FITTED, rank=40)
-def in_a_factor(case: Case) -> Reproduction | None:
+def in_a_factor(case: CaseFile) -> Reproduction | None:
     if case.subject is None or len(case.sample.distinct) < 16 or not _is_beyond_rounding(case):
         return None
     if (misfit := wrong_factor(case)) is None:
@@ -79,7 +79,7 @@ def _as_ratio(factor: float, error: float) -> str:
     return ""
 
 
-def _emulations(case: Case) -> Iterator[Candidate]:
+def _emulations(case: CaseFile) -> Iterator[Candidate]:
     sample = case.sample
     if not sample.actual.any():  # any number of faults leave nothing but zeros
         return
@@ -115,19 +115,19 @@ def _emulations(case: Case) -> Iterator[Candidate]:
 
 
 @detector(Tier.FITTED, rank=30)
-def reproduced(case: Case) -> Reproduction | None:
+def reproduced(case: CaseFile) -> Reproduction | None:
     # A sum that stalls also scales a result, roughly. Only a program can rule that out.
     most_left = 1.0 if case.subject or _is_subtle(case) else 1e-3
     plausible = partial(_is_beyond_rounding, case)
     return case.best(_emulations(case), plausible, most_left, complete=case.subject is not None)
 
 
-def _is_subtle(case: Case) -> bool:
+def _is_subtle(case: CaseFile) -> bool:
     return rms(case.sample.size) < 15
 
 
 @detector(Tier.PATTERN, rank=130)
-def left_at_zero(case: Case) -> str | None:
+def left_at_zero(case: CaseFile) -> str | None:
     """Zeros for values that are too large to have been flushed or to have cancelled."""
     whole = case.whole
     if case.format is None or not whole.blank[whole.bad].all() or not whole.finite[whole.bad].all():
@@ -148,7 +148,7 @@ def left_at_zero(case: Case) -> str | None:
 
 
 @detector(Tier.PATTERN, rank=170)
-def by_its_steps(case: Case) -> str | None:
+def by_its_steps(case: CaseFile) -> str | None:
     """The kernel's own formula is wrong in exact arithmetic too."""
     if case.may_be_rounding():
         return None
@@ -156,7 +156,7 @@ def by_its_steps(case: Case) -> str | None:
 
 
 @detector(Tier.PATTERN, rank=180)
-def by_its_size(case: Case) -> str | None:
+def by_its_size(case: CaseFile) -> str | None:
     """Errors that no rounding could make, or that do not behave like rounding."""
     sample = case.sample
     if case.subject is None or not case.may_be_formula() or case.subject.rerun is None:
@@ -179,18 +179,18 @@ def by_its_size(case: Case) -> str | None:
     return f"{_extent(case)}, and nearby inputs give the same error, unlike rounding"
 
 
-def _ends_in_zeros(case: Case) -> bool:
+def _ends_in_zeros(case: CaseFile) -> bool:
     """A last block that is left unwritten is as likely a tail as a head or a tile."""
     whole = case.whole
     return case.at_the_corner and bool(whole.blank[-1]) and share(whole.blank[whole.bad]) == 1
 
 
-def _needs_large_values(case: Case) -> bool:
+def _needs_large_values(case: CaseFile) -> bool:
     """An exponential that leaves its range is as repeatable as a wrong formula."""
     return "exp" in case.census.functions and case.is_right_on_smaller_values
 
 
-def _extent(case: Case) -> str:
+def _extent(case: CaseFile) -> str:
     """NaNs and infinities have no size, so they are counted apart from the finite errors."""
     whole, parts = case.whole, []
     if whole.mismatch.any():

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.case import Candidate, CaseFile, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import correlation, rms, same, share
 from accuracy.causes.emulation import (
@@ -36,7 +36,7 @@ _TURN = 1000
 _WORK, _SIDE_WORK = 40_000_000, 4_000_000
 
 
-def _formats(case: Case) -> list[Format]:
+def _formats(case: CaseFile) -> list[Format]:
     """The formats that are too narrow to accumulate this output in."""
     if case.format is None or case.census.longest_sum < _SHORTEST:
         return []
@@ -54,7 +54,7 @@ def _cast(fmt: Format) -> Change:
     return lambda x: x.to(fmt.dtype).double()
 
 
-def _affordable(case: Case, block: int) -> bool:
+def _affordable(case: CaseFile, block: int) -> bool:
     census = case.census
     work = (census.terms + _TURN * sum(length for length, _ in census.sums)) // block
     return work <= (_SIDE_WORK if 1 < block < 16 else _WORK)
@@ -85,7 +85,7 @@ def _as_codes(rows: Tensor) -> tuple[Tensor, Tensor] | None:
     return None if scales.isnan().any() else (nearest(_E4M3)(rows / scales), scales)
 
 
-def _emulations(case: Case) -> Iterator[Candidate]:
+def _emulations(case: CaseFile) -> Iterator[Candidate]:
     if case.census.products and any(ref.dtype.itemsize == 1 for ref in case.leaves):
         for name, how in (("float8-fast", "with"), ("float8", "without")):
             text = f"the result of Hopper's float8 tensor cores {how} fast accumulation"
@@ -121,7 +121,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
 
 
 @detector(Tier.EMULATED, rank=130)
-def reproduced(case: Case) -> Reproduction | None:
+def reproduced(case: CaseFile) -> Reproduction | None:
     def plausible() -> bool:
         if case.trace is not None:
             return bool(in_a_loop(case))
@@ -132,7 +132,7 @@ def reproduced(case: Case) -> Reproduction | None:
     return case.best(_emulations(case), plausible)
 
 
-def may_have_stalled(case: Case) -> bool:
+def may_have_stalled(case: CaseFile) -> bool:
     """A total that has outgrown its terms errs grossly, and alike on nearby inputs."""
     if not (formats := _formats(case)) or not _affordable(case, 1):
         return False
@@ -141,7 +141,7 @@ def may_have_stalled(case: Case) -> bool:
 
 
 @detector(Tier.TRACED, rank=20)
-def in_a_loop(case: Case) -> str | None:
+def in_a_loop(case: CaseFile) -> str | None:
     """The kernel's own chain of additions, or of multiplications where `fn` takes a product."""
     if case.format is None or case.is_elementwise:
         return None
@@ -177,7 +177,7 @@ def in_a_loop(case: Case) -> str | None:
 
 
 @detector(Tier.TRACED, rank=60)
-def in_a_statistic(case: Case) -> str | None:
+def in_a_statistic(case: CaseFile) -> str | None:
     """A sum that the kernel rounds to a half format and then goes on to use."""
     if case.format is None or case.format.bits > 16 or case.is_elementwise:
         return None
@@ -229,7 +229,7 @@ class _Partials(Emulator):
         return self._added(a @ b, torch.stack(parts))
 
 
-def _follows_the_partial_sums(case: Case) -> bool:
+def _follows_the_partial_sums(case: CaseFile) -> bool:
     """A rounded total errs most where it was large. A lost or narrow term errs anywhere alike."""
     sample, sums = case.sample, case.census.sums
     place = max(range(len(sums)), key=lambda place: (sums[place][0], place))
@@ -250,7 +250,7 @@ def _follows_the_partial_sums(case: Case) -> bool:
 
 
 @detector(Tier.PATTERN, rank=110)
-def by_its_size(case: Case) -> str | None:
+def by_its_size(case: CaseFile) -> str | None:
     """Errors beyond what rounding the terms would make, and within those of a narrow sum."""
     sample = case.sample
     if case.format is None or not _formats(case) or not case.may_be_rounding():

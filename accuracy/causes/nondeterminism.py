@@ -7,7 +7,7 @@ import random
 import numpy as np
 import torch
 
-from accuracy.causes.case import Case
+from accuracy.causes.case import CaseFile
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, rms, same
 from accuracy.oracle.recording.isolation import isolated
@@ -16,7 +16,7 @@ _REPEATS = 3
 
 
 @detector(Tier.DIRECT, rank=70)
-def probed(case: Case) -> str | None:
+def probed(case: CaseFile) -> str | None:
     """Two runs differ by about as much as the error."""
     whole = case.whole
     if case.subject is None or case.subject.program.undefined:

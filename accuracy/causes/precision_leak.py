@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accuracy.causes import quantizers
-from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.case import Candidate, CaseFile, Reproduction
 from accuracy.causes.constants import least_squares, wrong_constants
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, same, share
@@ -75,7 +75,7 @@ class _Scalars(Emulator):
         return super().apply(function, *operands)
 
 
-def _formats(case: Case) -> list[Format]:
+def _formats(case: CaseFile) -> list[Format]:
     if case.format is None:
         return [format_of(torch.float32), format_of(torch.float16), format_of(torch.bfloat16)]
     # Rounding to a format cannot make errors far smaller than its ULP everywhere.
@@ -111,7 +111,7 @@ def _changes(fmt: Format) -> dict[str, Change]:
     return {f"rounded to {_name(fmt)}": nearest(fmt), f"truncated to {_name(fmt)}": directed(fmt)}
 
 
-def _emulations(case: Case) -> Iterator[Candidate]:
+def _emulations(case: CaseFile) -> Iterator[Candidate]:
     formats = _formats(case)
     narrower = [f for f in formats if case.format is None or f.precision < case.format.precision]
     for fmt in sorted(narrower, key=lambda fmt: fmt == TF32):  # no result is stored as TF32
@@ -133,7 +133,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
             yield text, None if loose else values
 
 
-def _in_one_place(case: Case, fmt: Format) -> Iterator[Candidate]:
+def _in_one_place(case: CaseFile, fmt: Format) -> Iterator[Candidate]:
     change, to = nearest(fmt), f"rounded to {_name(fmt)}"
     leaves = {ref: x for ref, x in case.changed(change).items() if not _fits(case.leaves[ref], fmt)}
     if len(case.steps) > 1:
@@ -152,7 +152,7 @@ def _in_one_place(case: Case, fmt: Format) -> Iterator[Candidate]:
 
 
 @detector(Tier.EMULATED, rank=70)
-def reproduced(case: Case) -> Reproduction | None:
+def reproduced(case: CaseFile) -> Reproduction | None:
     # A kernel that only loses its small values is also near to a rounded result.
     lost = share((case.sample.actual == 0)[case.sample.bad]) > 0.3
     most_left = 0.01 if lost or case.subject is None else 1.0
@@ -163,19 +163,19 @@ def reproduced(case: Case) -> Reproduction | None:
 
 
 @detector(Tier.EMULATED, rank=50)
-def in_a_quantizer(case: Case) -> Reproduction | None:
+def in_a_quantizer(case: CaseFile) -> Reproduction | None:
     return quantizers.best(case, quantizers.of_precision, 0.1)
 
 
 @detector(Tier.EMULATED, rank=110)
-def in_constants(case: Case) -> Reproduction | None:
+def in_constants(case: CaseFile) -> Reproduction | None:
     """A constant that was written, or stored, in a narrower format."""
     if case.subject is None or case.format is None:
         return _in_a_factor(case)
     return case.best(_with_narrow_constants(case), complete=True) or _in_a_derived_constant(case)
 
 
-def _with_narrow_constants(case: Case) -> Iterator[Candidate]:
+def _with_narrow_constants(case: CaseFile) -> Iterator[Candidate]:
     values = {value for value, _ in case.census.constants}
     decays = [value for value in values if 0.5 < value < 1]
     for fmt in (f for f in _formats(case) if values and f.bits > 8 and f != TF32):
@@ -187,7 +187,7 @@ def _with_narrow_constants(case: Case) -> Iterator[Candidate]:
                 yield f"the result with its constants {to}", case.emulate(fault)
 
 
-def _in_a_factor(case: Case) -> Reproduction | None:
+def _in_a_factor(case: CaseFile) -> Reproduction | None:
     sample = case.sample
     excess = least_squares(sample, sample.truth, sample.truth)
     if case.format != format_of(torch.float64) or not 2**-32 < abs(excess) <= 2**-24:
@@ -196,7 +196,7 @@ def _in_a_factor(case: Case) -> Reproduction | None:
     return case.best([(text, sample.truth * (1 + excess))]) if len(sample.distinct) >= 4 else None
 
 
-def _in_a_derived_constant(case: Case) -> Reproduction | None:
+def _in_a_derived_constant(case: CaseFile) -> Reproduction | None:
     single = format_of(torch.float32)
     if case.format != format_of(torch.float64) or case.sample.relative.max() > 64 * single.epsilon:
         return None
@@ -215,18 +215,18 @@ def _is_narrow(step: Step, than: int) -> bool:
 
 
 @detector(Tier.TRACED, rank=40)
-def in_a_step(case: Case) -> str | None:
+def in_a_step(case: CaseFile) -> str | None:
     """The kernel's own steps in a format narrower than the output's."""
     return _rounding_in(case, case.format.precision if case.format else 54)
 
 
 @detector(Tier.TRACED, rank=70)
-def in_a_half_step(case: Case) -> str | None:
+def in_a_half_step(case: CaseFile) -> str | None:
     """Its steps in the output's own half format, where a sound kernel keeps float32."""
     return _rounding_in(case, format_of(torch.float32).precision)
 
 
-def _rounding_in(case: Case, precision: int) -> str | None:
+def _rounding_in(case: CaseFile, precision: int) -> str | None:
     trace = case.trace
     if trace is None or not trace.formula_is_right:
         return None
@@ -242,13 +242,13 @@ def _rounding_in(case: Case, precision: int) -> str | None:
     )
 
 
-def _has_exact_narrow_steps(case: Case) -> bool:
+def _has_exact_narrow_steps(case: CaseFile) -> bool:
     # In a float64 kernel, only the narrow steps can be what running in float64 repaired.
     return case.format != format_of(torch.float64)
 
 
 @detector(Tier.PATTERN, rank=100)
-def on_a_grid(case: Case) -> str | None:
+def on_a_grid(case: CaseFile) -> str | None:
     """Every output is a value of a narrower format, though the true values are not."""
     sample = case.sample
     if case.format is None or case.census.quantizes:  # a few levels fit any format
@@ -284,7 +284,7 @@ def _fits(values: Tensor, fmt: Format) -> bool:
 
 
 @detector(Tier.PATTERN, rank=150)
-def by_its_size(case: Case) -> str | None:
+def by_its_size(case: CaseFile) -> str | None:
     """Errors that are noise, and as large as a narrower format would make them."""
     sample = case.sample
     if case.format is None or case.subject is None or not case.may_be_rounding():

@@ -38,7 +38,7 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class Suspect:
     """A backend under investigation. What is None is not available."""
 
     program: Program

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.case import Candidate, CaseFile, Reproduction
 from accuracy.causes.emulation import DIRECTIONS, Change, Decisive, Emulator, directed, nearest
 from accuracy.floats import format_of
 from accuracy.oracle.enclosures import functions as f
@@ -98,7 +98,7 @@ class _Thresholds(Emulator):
 
 
 def best(
-    case: Case, faults: Callable[[Case], Iterator[Candidate]], most_left: float
+    case: CaseFile, faults: Callable[[CaseFile], Iterator[Candidate]], most_left: float
 ) -> Reproduction | None:
     """Among so many guesses, one would match a few codes by luck."""
     enough = case.subject is not None and len(case.sample) >= 16
@@ -127,7 +127,7 @@ def misrounding(direction: Change, places: set[int] | None = None) -> Emulator:
     return _Overruling(ruling, places)
 
 
-def _groups(case: Case) -> Iterator[tuple[str, set[int], Function]]:
+def _groups(case: CaseFile) -> Iterator[tuple[str, set[int], Function]]:
     """The decisions that go together: those of elements, and those that elements share."""
     found: dict[tuple[bool, Function], set[int]] = {}
     for place, decision in enumerate(case.census.decisions):
@@ -140,7 +140,7 @@ def _groups(case: Case) -> Iterator[tuple[str, set[int], Function]]:
             yield f"{noun} of the {('first', 'second')[count]} quantizer", {place}, function
 
 
-def of_direction(case: Case) -> Iterator[Candidate]:
+def of_direction(case: CaseFile) -> Iterator[Candidate]:
     """`biased_rounding`: another tie rule, or a truncation, where `fn` rounds to nearest."""
     groups = [
         (noun, places) for noun, places, function in _groups(case) if f.is_to_nearest(function)
@@ -156,7 +156,7 @@ def of_direction(case: Case) -> Iterator[Candidate]:
         yield text, case.emulate(_Thresholds(relation, case.shape.numel()))
 
 
-def of_precision(case: Case) -> Iterator[Candidate]:
+def of_precision(case: CaseFile) -> Iterator[Candidate]:
     """`precision_leak`: a stop at a half format on the way, or a coarser format."""
     for noun, places, function in _groups(case):
         for half in _HALVES:
@@ -168,7 +168,7 @@ def of_precision(case: Case) -> Iterator[Candidate]:
             yield f"the result with the {noun} in {fmt.name}", case.emulate(coarser)
 
 
-def of_logic(case: Case) -> Iterator[Candidate]:
+def of_logic(case: CaseFile) -> Iterator[Candidate]:
     """`logic`: another scale, block, limit, zero point or order."""
     yield from _of_packing(case)
     yield from _of_given_scales(case)
@@ -192,7 +192,7 @@ def of_logic(case: Case) -> Iterator[Candidate]:
         yield from _of_blocks(case, length)
 
 
-def _of_scales(case: Case, length: int) -> Iterator[Candidate]:
+def _of_scales(case: CaseFile, length: int) -> Iterator[Candidate]:
     by_exponent = any(x.shared and not f.is_to_nearest(x.function) for x in case.census.decisions)
     wrong = {2.0: _WRONG_SCALES[2], 0.5: _WRONG_SCALES[0.5]} | _WRONG_EXPONENTS
     for factor, text in (wrong if by_exponent else _WRONG_SCALES).items():
@@ -215,7 +215,7 @@ def _largest_of_part(times: int, part: int, x: Tensor) -> Tensor:
     return x.chunk(times, -1)[part].amax(-1, keepdim=True)
 
 
-def _of_blocks(case: Case, length: int) -> Iterator[Candidate]:
+def _of_blocks(case: CaseFile, length: int) -> Iterator[Candidate]:
     in_order = case.shape.numel() % length == 0 and not case.census.products
     for times in (2, 4, 8):
         longer = _Maxima(length, partial(_largest_of_neighbours, times))
@@ -234,7 +234,7 @@ def _swapped(x: Tensor) -> Tensor:
     return x << 4 & 0xF0 | x >> 4 & 0x0F
 
 
-def _of_packing(case: Case) -> Iterator[Candidate]:
+def _of_packing(case: CaseFile) -> Iterator[Candidate]:
     assert case.subject is not None
     program, truth = case.subject.program, case.sample.truth
     if program.outputs[case.place].dtype == torch.uint8:
@@ -251,7 +251,7 @@ def _of_packing(case: Case) -> Iterator[Candidate]:
             yield text, case.emulate(leaves={ref: swapped})
 
 
-def _of_given_scales(case: Case) -> Iterator[Candidate]:
+def _of_given_scales(case: CaseFile) -> Iterator[Candidate]:
     """Beside codes, a smaller tensor of positive floats is taken to be their scales."""
     assert case.subject is not None
     narrow = (ref for ref in case.subject.program.leaves if ref.dtype.itemsize == 1)

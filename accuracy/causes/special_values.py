@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Case
+from accuracy.causes.case import CaseFile
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import counted, share
 
 
-def _example(case: Case) -> str:
+def _example(case: CaseFile) -> str:
     sample = case.sample
     index = int((sample.mismatch if sample.mismatch.any() else sample.bad).nonzero()[0])
     inputs = ", ".join(f"{float(x[index]):g}" for x in case.arguments)
@@ -18,12 +18,12 @@ def _example(case: Case) -> str:
     return f"at {inputs}, {gives}" if inputs else gives
 
 
-def _only(case: Case) -> str:
+def _only(case: CaseFile) -> str:
     return "" if case.whole.unweighed.any() else "only "
 
 
 @detector(Tier.DIRECT, rank=30)
-def only_there(case: Case) -> str | None:
+def only_there(case: CaseFile) -> str | None:
     """Every wrong output has a special true value, or comes from a special input."""
     sample = case.sample
     special = ~sample.rounded.isfinite()
@@ -43,7 +43,7 @@ def only_there(case: Case) -> str | None:
 
 
 @detector(Tier.DIRECT, rank=40)
-def probed(case: Case) -> str | None:
+def probed(case: CaseFile) -> str | None:
     """It is right once the NaNs and infinities among its inputs are ordinary numbers."""
     if case.is_elementwise or all(x.isfinite().all() for x in case.leaves.values()):
         return None
@@ -64,7 +64,7 @@ def probed(case: Case) -> str | None:
 
 
 @detector(Tier.PATTERN, rank=70)
-def unexplained(case: Case) -> str | None:
+def unexplained(case: CaseFile) -> str | None:
     """NaNs or infinities out of place, when nothing else is wrong."""
     whole = case.whole
     if share(whole.mismatch[whole.bad]) < 1:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from accuracy.causes.case import Case, Reproduction
+from accuracy.causes.case import CaseFile, Reproduction
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import noise_like, rms, same, share
-from accuracy.causes.probes import Subject, with_values
+from accuracy.causes.probes import Suspect, with_values
 
 
 @detector(Tier.DIRECT, rank=60)
-def until_repeated(case: Case) -> str | None:
+def until_repeated(case: CaseFile) -> str | None:
     """The first call is wrong, and every repeat of it is right."""
     whole = case.whole
     if case.subject is None or case.subject.kernel is None:
@@ -30,7 +30,7 @@ def until_repeated(case: Case) -> str | None:
     return "it is wrong after a call with other inputs, and right when the call is repeated"
 
 
-def _other(subject: Subject, place: int) -> object:
+def _other(subject: Suspect, place: int) -> object:
     argument = subject.given[place]
     if isinstance(argument, bool):
         return not argument
@@ -51,7 +51,7 @@ def _neutral(argument: object) -> list[object]:
 
 
 @detector(Tier.DIRECT, rank=80)
-def ignores_an_argument(case: Case) -> str | None:
+def ignores_an_argument(case: CaseFile) -> str | None:
     """An argument has no effect, and the result is not that of leaving it out."""
     subject, actual = case.subject, case.whole.actual
     if subject is None or subject.kernel is None or not actual.nan_to_num(0.0, 0.0, 0.0).any():
@@ -83,7 +83,7 @@ def ignores_an_argument(case: Case) -> str | None:
 
 
 @detector(Tier.EMULATED, rank=140)
-def in_a_copy(case: Case) -> Reproduction | None:
+def in_a_copy(case: CaseFile) -> Reproduction | None:
     """The kernel holds its own copy of a parameter, with other values."""
     if case.subject is None or (trace := case.trace) is None:
         return None

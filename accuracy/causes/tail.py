@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accuracy.causes.case import Candidate, Case, Reproduction
+from accuracy.causes.case import Candidate, CaseFile, Reproduction
 from accuracy.causes.constants import least_squares
 from accuracy.causes.detectors import Tier, detector
 from accuracy.causes.elements import correlation, flat_real, rms, same, share
@@ -32,7 +32,7 @@ def _remainder(length: int, count: int) -> str:
 
 
 @detector(Tier.DIRECT, rank=50)
-def at_the_end(case: Case) -> str | None:
+def at_the_end(case: CaseFile) -> str | None:
     """Only the last positions are wrong, or only they are zero, along a dimension or in memory."""
     whole = case.whole
     if not case.at_the_corner:
@@ -59,7 +59,7 @@ def at_the_end(case: Case) -> str | None:
     return None
 
 
-def _end(case: Case, size: Tensor, floor: float) -> tuple[int | None, int, int] | None:
+def _end(case: CaseFile, size: Tensor, floor: float) -> tuple[int | None, int, int] | None:
     """The dimension (None for memory order) at whose end the errors lie, its length, and theirs."""
     for dim in (None, *(range(size.ndim) if size.ndim > 1 else ())):
         rows = size.reshape(-1, 1) if dim is None else size.movedim(dim, 0).flatten(1)
@@ -89,7 +89,7 @@ def _end(case: Case, size: Tensor, floor: float) -> tuple[int | None, int, int] 
     return None
 
 
-def _is_unwritten(case: Case, wrong: Tensor, end: tuple[int | None, int, int]) -> bool:
+def _is_unwritten(case: CaseFile, wrong: Tensor, end: tuple[int | None, int, int]) -> bool:
     """Whether an end says more than a mask, a window or a scan that goes wrong from there on."""
     whole, (_, length, count) = case.whole, end
     if case.subject is None or case.is_elementwise:  # only the kernel knows of positions
@@ -104,7 +104,7 @@ def _is_unwritten(case: Case, wrong: Tensor, end: tuple[int | None, int, int]) -
     return len(actual) >= 8 and correlation(actual, truth) < 0.25
 
 
-def _follows_the_values(case: Case, wrong: Tensor) -> bool:
+def _follows_the_values(case: CaseFile, wrong: Tensor) -> bool:
     """Whether the wrong positions hold unusual inputs, as the end of a sorted range does."""
     if case.subject is not None and case.is_elementwise:
         turned = {p: with_values(x, _turned(x)) for p, x in case.subject.tensors.items()}
@@ -132,7 +132,7 @@ def _turned(x: Tensor) -> Tensor:
     return (x.float() if x.itemsize == 1 else x).flatten().flip(0).view(x.shape)
 
 
-def _blank(case: Case) -> bool:
+def _blank(case: CaseFile) -> bool:
     """Zeros for values of ordinary size."""
     whole = case.whole
     blank = (whole.actual == 0) & (whole.relative > 0.01)
@@ -203,7 +203,7 @@ class _Padding(_Resizing):
         return a @ b if a.shape[-1] == self.length else self._alongside(torch.matmul, a, b)
 
 
-def _emulations(case: Case) -> Iterator[Candidate]:
+def _emulations(case: CaseFile) -> Iterator[Candidate]:
     census = case.census
     for length in list(dict.fromkeys(length for length, _ in census.sums))[:4]:
         places = [place for place, (n, _) in enumerate(census.sums) if n == length]
@@ -229,7 +229,7 @@ def _emulations(case: Case) -> Iterator[Candidate]:
 
 
 @detector(Tier.EMULATED, rank=120)
-def in_a_sum(case: Case) -> Reproduction | None:
+def in_a_sum(case: CaseFile) -> Reproduction | None:
     if case.sample.mismatch[case.sample.bad].all():  # NaNs do not show how many terms made them
         return None
     # Any terms that a long sum loses scale it alike, so the last ones must do better than that.
@@ -241,7 +241,7 @@ def in_a_sum(case: Case) -> Reproduction | None:
 
 
 @detector(Tier.TRACED, rank=80)
-def in_whole_blocks(case: Case) -> str | None:
+def in_whole_blocks(case: CaseFile) -> str | None:
     """The user's kernel is right on inputs that are cut to a multiple of some block."""
     subject = case.subject
     if subject is None or subject.kernel is None or case.window or not case.may_be_formula():
@@ -279,7 +279,7 @@ def _cut(x: Tensor, length: int, start: int, kept: int) -> Tensor:
 
 
 @detector(Tier.PATTERN, rank=40)
-def probed(case: Case) -> str | None:
+def probed(case: CaseFile) -> str | None:
     """The end of an input has no effect on the result, though it should."""
     whole = case.whole
     if case.subject is None or case.is_elementwise or not case.may_be_formula():
