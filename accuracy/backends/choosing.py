@@ -16,6 +16,7 @@ from accuracy.backends.running import Backend
 from accuracy.errors import AccuracyError
 from accuracy.floats.numerics import numerics_of
 from accuracy.internals import tree_leaves
+from accuracy.oracle.recording.result import opened
 from accuracy.taps.files import Capture, is_capture
 
 
@@ -86,7 +87,7 @@ def _backend(label: Any, given: Any) -> Backend:
     if not isinstance(given, str):
         numeric = Tensor | np.ndarray | np.generic | int | float | complex
         if not callable(given) and not any(
-            isinstance(leaf, numeric) for leaf in tree_leaves(given)
+            isinstance(leaf, numeric) for leaf in tree_leaves(opened(given))
         ):
             raise AccuracyError(
                 f"backend {label!r} is a {type(given).__name__} with no tensor in it; give a "

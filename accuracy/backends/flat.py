@@ -15,7 +15,7 @@ from accuracy.internals import tree_flatten, tree_leaves, tree_unflatten
 from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
-from accuracy.oracle.recording.result import Recording, Written
+from accuracy.oracle.recording.result import Recording, Written, opened
 
 Tensors = tuple[Tensor, ...]
 Compile = Callable[[nn.Module, Tensors], Callable[..., Sequence[Tensor]]]
@@ -60,7 +60,7 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> Tensors:
         inputs = self.takes.fill(tensors)
-        result = self.fn(*inputs)
+        result = opened(self.fn(*inputs))
         if self.written:  # returned too, since a runtime may work on copies of its inputs
             held = held_tensors(inputs, {})
             result = Written(result, {name: held[name].clone() for name in self.written})

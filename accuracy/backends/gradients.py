@@ -14,6 +14,7 @@ from accuracy.backends.forwards import Forward, recording_forwards, replaying_fo
 from accuracy.backends.prepared import Failed
 from accuracy.errors import AccuracyError, describe
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
+from accuracy.oracle.recording.result import opened
 from accuracy.oracle.recording.state import named_state
 from accuracy.taps.hooks import named_arguments, named_tensors
 
@@ -65,7 +66,7 @@ class WithGradients(nn.Module):
             Tensor, lambda x: copies.get(id(x), x), (args, kwargs)
         )
         with replaying_forwards(self.forwards) if self.forwards else nullcontext():
-            result = self.fn(*args, **kwargs)
+            result = opened(self.fn(*args, **kwargs))
         wanted = {f"input {name}": leaves[id(given[name])] for name in self.inputs} | dict(
             self.weights
         )
@@ -103,7 +104,7 @@ def with_gradients(
     pulls: dict[str, Tensor | None] = {}
 
     def noting(*args: Any, **kwargs: Any) -> Any:
-        result = fn(*args, **kwargs)
+        result = opened(fn(*args, **kwargs))
         tensors = list(named_tensors(result))
         chosen = (upstream or drawn)(tensors)
         pulls.update((name, chosen[name].to(x) if name in chosen else None) for name, x in tensors)

@@ -26,7 +26,7 @@ from accuracy.oracle.recording.arguments import held_tensors
 from accuracy.oracle.recording.arrays import as_tensor
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
 from accuracy.oracle.recording.recorder import record
-from accuracy.oracle.recording.result import Recording
+from accuracy.oracle.recording.result import Recording, opened
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.processwide import shared
 
@@ -297,6 +297,7 @@ def _excuse(error: BaseException) -> Run:
 
 
 def _as_tensors(output: Any) -> Any:
+    output = opened(output)
     if any(tensor.is_meta for tensor in tensors_of(output)):
         raise Failed("it returned a meta tensor, which has no values")
     return with_values(internals.tree_map_only((np.ndarray, np.generic), as_tensor, output))

@@ -11,6 +11,8 @@ from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.gate import Gated, Outcome, objections_to
 from accuracy.internals import tree_leaves
 from accuracy.metrics.logits import kl_divergence, top_agreement
+from accuracy.oracle.recording.arguments import held_tensors
+from accuracy.oracle.truth.result import Precise
 from accuracy.tables import Shown, Table, printable
 from accuracy.verdict.deferred import Deferred
 from accuracy.words import OK, Verdict
@@ -258,3 +260,6 @@ class Comparison(Gated, Shown):
 def _blocks_of(measurements: list[Measurement], title: str) -> Iterable[str | Table]:
     yield Table(("backend", *_SHOWN), [m._cells() for m in measurements], title)
     yield from (f"{m.backend}: {note}" for m in measurements for note in m._notes())
+    for leaf in tree_leaves(measurements[0].precise if measurements else ()):
+        if not isinstance(leaf, Precise) and held_tensors([leaf], {}):
+            yield f"the tensors in the {type(leaf).__name__} that fn returns are not judged"

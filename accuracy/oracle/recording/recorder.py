@@ -34,7 +34,7 @@ from accuracy.oracle.recording.memory import storage_key
 from accuracy.oracle.recording.numbers import betas_followed
 from accuracy.oracle.recording.operators import Operators
 from accuracy.oracle.recording.provenance import Provenance
-from accuracy.oracle.recording.result import Placeholder, Recording, Written
+from accuracy.oracle.recording.result import Placeholder, Recording, Written, opened
 from accuracy.oracle.recording.state import captured_tensors
 from accuracy.oracle.recording.trace import ADVICE, Trace
 from accuracy.oracle.recording.writes import Before
@@ -241,7 +241,7 @@ def _trace(
     watch = trace.strangers.watching(captured_tensors(fn)) if session else nullcontext()
     try:
         with uncompiled(), watch, Calls(trace), Operators(trace):
-            result = with_values(fn(*args, **kwargs)) if session else fn(*args, **kwargs)
+            result = with_values(opened(fn(*args, **kwargs))) if session else fn(*args, **kwargs)
     except Exception as error:
         raise (_NeedsEager if trace.took_shortcut else _Raised(error)) from error
     if trace.looked_after_shortcut:

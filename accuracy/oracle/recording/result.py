@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
-from accuracy.internals import TreeSpec, register_container, tree_unflatten
+from accuracy.internals import TreeSpec, register_container, tree_flatten, tree_unflatten
 from accuracy.oracle.program import Program, with_tensors
 
 
@@ -33,6 +36,25 @@ register_container(Written, lambda x: [x.returned, x.written])
 
 def returned_part(result: Any) -> Any:
     return result.returned if isinstance(result, Written) else result
+
+
+def opened(result: Any) -> Any:
+    """With a dict for each dataclass or namespace that holds tensors, which pytree would miss."""
+
+    def as_dict(x: Any) -> Any:
+        if isinstance(x, SimpleNamespace):
+            found = opened(dict(vars(x)))
+        elif is_dataclass(x) and not isinstance(x, type | Tensor | nn.Module):
+            found = opened({each.name: getattr(x, each.name, None) for each in fields(x)})
+        else:
+            return x
+        return (
+            found if any(isinstance(y, Tensor | np.ndarray) for y in tree_flatten(found)[0]) else x
+        )
+
+    leaves, spec = tree_flatten(result)
+    parts = [as_dict(x) for x in leaves]
+    return result if all(map(operator.is_, parts, leaves)) else tree_unflatten(parts, spec)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -15,7 +15,7 @@ from accuracy.floats.dtypes import double_of
 from accuracy.floats.packing import with_values
 from accuracy.oracle.program import Program, Ref, Step, recast, substitute, tensors_of
 from accuracy.oracle.recording.isolation import copy_inputs, isolated
-from accuracy.oracle.recording.result import Recording
+from accuracy.oracle.recording.result import Recording, opened
 from accuracy.oracle.recording.trace import RANDOM
 from accuracy.oracle.recording.writes import with_writes
 from accuracy.oracle.room import raise_if_out_of_memory
@@ -77,7 +77,8 @@ def _rerun(program: Program, inputs: Sequence[Tensor] | None) -> list[Tensor]:
     with isolated(program.function, program.mutated, inputs=arguments):
         try:
             fn, args, kwargs = wide_call(program.function, arguments)
-            result = with_writes(with_values(fn(*args, **kwargs)), args, kwargs, program.written)
+            result = with_values(opened(fn(*args, **kwargs)))
+            result = with_writes(result, args, kwargs, program.written)
             return [x.detach().clone() for x in tensors_of(result)]
         except Exception as error:
             raise_if_out_of_memory(error, "fn in float64")
