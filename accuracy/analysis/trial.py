@@ -32,6 +32,7 @@ from accuracy.oracle.truth.api import settle, truth_of
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
 from accuracy.taps.shelf import same_bits
+from accuracy.verdict.deciding import decide
 from accuracy.verdict.excuses import eager_without_upcasts
 from accuracy.verdict.hearing import Hearing
 from accuracy.verdict.judging import hear
@@ -130,7 +131,7 @@ class Trial:
         def passes(numerics: Numerics) -> bool:
             hearings = self._hearings(label, outputs, numerics=numerics)
             hear(self.truth, [hearings])
-            return all(hearings[place].ruling().ok for place in self._held(label))
+            return all(decide(hearings[place]).ok for place in self._held(label))
 
         causes = [cause.name for part in parts if not part.ok for cause in part.causes]
         return least_numerics(self.program, outputs, self.runs[label].numerics, causes, passes)
@@ -157,7 +158,7 @@ class Trial:
         if hearings:
             hear(self.truth, list(hearings.values()))
         for label, heard in hearings.items():
-            rulings = self.rulings[label] = [hearing.ruling() for hearing in heard]
+            rulings = self.rulings[label] = [decide(hearing) for hearing in heard]
             summaries = self.summaries[label] = [hearing.summary for hearing in heard]
             for place, reason in self._unseen(label).items():
                 rulings[place], summaries[place] = (
@@ -217,7 +218,7 @@ class Trial:
             return False
         hearings = self._hearings("eager", plain)
         hear(self.truth, [hearings])
-        return self._shares(label, plain, [hearing.ruling() for hearing in hearings])
+        return self._shares(label, plain, [decide(hearing) for hearing in hearings])
 
     def _shares(self, label: str, eager: Sequence[Tensor], theirs: Sequence[Ruling]) -> bool:
         mine, weak = self.rulings[label], [x.verdict in FAULTY for x in theirs]
@@ -229,7 +230,7 @@ class Trial:
         excuses = [x.to_dense() if shared else None for x, shared in zip(eager, weak, strict=True)]
         hearings = self._hearings(label, self.outputs[label], excuses)
         hear(self.truth, [hearings])
-        return all(x.ok or hearing.ruling().ok for x, hearing in zip(mine, hearings, strict=True))
+        return all(x.ok or decide(hearing).ok for x, hearing in zip(mine, hearings, strict=True))
 
     def true_element(self, place: int, index: Sequence[int]) -> Precise:
         (precise,) = self.truth.of(Tile((place,), tuple(range(at, at + 1) for at in index)))
