@@ -24,7 +24,7 @@ import torch
 
 from accuracy.errors import AccuracyError, describe
 from accuracy.floats import dtype_name, parse_dtype
-from accuracy.internals import opinfo_tables
+from accuracy.internals import opinfo_tables, with_globals
 
 # What PyTorch seeds its samples with outside a test.
 DEFAULT_SEED = 1234
@@ -135,9 +135,7 @@ def function(name: str) -> Callable[..., Any]:
         return op
     scope = op.__globals__ | {"wrapper_set_seed": _call}
     del scope["__name__"]  # Dynamo would look the globals up in the module of that name
-    plain = types.FunctionType(op.__code__, scope, op.__name__, op.__defaults__, op.__closure__)
-    plain.__kwdefaults__ = op.__kwdefaults__
-    return plain
+    return with_globals(op, scope)
 
 
 def _call(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from accuracy.internals import TorchDispatchMode, schema, tree_leaves
+from accuracy.internals import TorchDispatchMode, tree_leaves
+from accuracy.oracle.recording.functional import named_arguments
 
 _BLOCK_SIZE = 256
 _H100_THREADS = 132 * 2048
@@ -148,8 +149,7 @@ class _Draws(TorchDispatchMode):
             return func(*args, **kwargs)
         with torch.random.fork_rng(devices=[]):
             result = func(*args, **kwargs)
-        names = (argument.name for argument in schema(func).arguments)
-        options = dict(zip(names, args, strict=False)) | kwargs
+        options = named_arguments(func, args, kwargs)
         name = func.overloadpacket.__name__.removesuffix("_like")
         if not isinstance(result, torch.Tensor) or not self._fill(result, name, options):
             self._generator.caveats.add(f"the GPU's {name} is not reproduced")

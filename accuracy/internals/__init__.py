@@ -276,18 +276,17 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def with_globals(function: Any, scope: dict[str, Any]) -> Callable[..., Any]:
+    """A copy of a Python function that looks its global names up in `scope`."""
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 def without_override(function: Any) -> Callable[..., Any]:
     """A copy of a Python function of torch's that does not hand its own call to a function mode."""
     checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
-    copy = FunctionType(
-        function.__code__,
-        function.__globals__ | checks,
-        None,
-        function.__defaults__,
-        function.__closure__,
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    return with_globals(function, function.__globals__ | checks)
 
 
 def is_in_backward() -> bool:

@@ -269,6 +269,10 @@ class Program:
         """The tensor of each input."""
         return [self.leaves[ref] for ref in self.inputs]
 
+    @functools.cached_property
+    def makers(self) -> dict[Ref, Step]:
+        return {ref: step for step in self.steps for ref in step.outputs}
+
     def check_unchanged(self) -> None:
         if any(version(tensor) != before for tensor, before in self.borrowed):
             raise AccuracyError("a parameter has changed since fn was recorded; run the call again")

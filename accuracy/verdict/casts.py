@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from accuracy.floats.dtypes import is_wider, narrows
-from accuracy.oracle.program import Program, Ref, Step
+from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.rules import Trait, has_trait
 from accuracy.verdict.evidence import Finding
 
@@ -14,15 +14,11 @@ from accuracy.verdict.evidence import Finding
 _NEARER, _ENOUGH = 2.0, 64
 
 
-def _maker(program: Program, ref: Ref) -> Step | None:
-    return next((step for step in reversed(program.steps) if ref in step.outputs), None)
-
-
 def is_pure_cast(program: Program, ref: Ref) -> bool:
     """Whether it is given floats, moved about and rounded once. Not from float64, which even
     PyTorch takes through float32."""
     roundings, given = 0, ref
-    while (step := _maker(program, given)) and len(step.operands) == 1:
+    while (step := program.makers.get(given)) and len(step.operands) == 1:
         (given,), result = step.operands, step.outputs[0]
         if not (given.dtype.is_floating_point and has_trait(step, Trait.COPIES)):
             return False
@@ -34,7 +30,7 @@ def is_pure_cast(program: Program, ref: Ref) -> bool:
 
 def before_its_cast(program: Program, ref: Ref) -> Tensor | None:
     """Eager's values of what a kept cast turns into this output, if one does."""
-    step = _maker(program, ref)
+    step = program.makers.get(ref)
     if not (step and has_trait(step, Trait.CAST) and step.casts == "keep"):
         return None
     return program.part(step.operands).replay()[0]

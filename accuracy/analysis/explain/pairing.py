@@ -18,7 +18,7 @@ def pair_tensors(program: Program, other: Program) -> dict[Ref, Ref]:
     """For as many of the program's results as can be placed, the other's tensor in that role."""
     steps = list(_common_steps(program.steps, other.steps))
     pairs = {a: b for ours, theirs in steps for a, b in _alike(ours.outputs, theirs.outputs)}
-    makers = {ref: step for step in (*program.steps, *other.steps) for ref in step.outputs}
+    makers = program.makers | other.makers
     # What the next step reads takes in anything that the other program does in between.
     read: dict[Ref, set[Ref]] = {}
     taken = set(pairs.values())

@@ -36,10 +36,6 @@ class Outline:
     times: dict[Ref, int]
 
     @cached_property
-    def makers(self) -> dict[Ref, Step]:
-        return {ref: step for step in self.program.steps for ref in step.outputs}
-
-    @cached_property
     def readers(self) -> dict[Ref, list[Step]]:
         """Of every ref that the outputs depend on."""
         found: dict[Ref, list[Step]] = {ref: [] for ref in self.program.outputs}

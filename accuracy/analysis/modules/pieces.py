@@ -58,7 +58,7 @@ class Cutter:
 
         if same := source(target.ref, target.time):
             return Piece(target, {}, same)
-        makers, times = self.outline.makers, self.outline.times
+        makers, times = self.outline.program.makers, self.outline.times
         steps: dict[Step, dict[Ref, Boundary]] = {}
         wanted = [target.ref]
         while wanted:

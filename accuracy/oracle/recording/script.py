@@ -57,7 +57,7 @@ class Script(Trace):
         #: The floats that `item()` gave, by their identity.
         self.items: dict[int, tuple[float, Operand]] = {}
         self._numbers: set[float] = set()
-        self._old = {storage_key(x) for x in _all_tensors()}
+        self._old = {storage_key(x) for x in gc.get_objects() if internals.is_ordinary(x)}
         #: The memory that foreign code can write to, and the bytes that it had.
         self._lent: dict[Any, Tensor] = {}
         #: What has been handed out since the last opaque result, and what led to that one.
@@ -175,14 +175,6 @@ class Script(Trace):
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
-
-
-def _all_tensors() -> Iterator[Tensor]:
-    for x in gc.get_objects():
-        if issubclass(type(x), Tensor) and not torch.nn.parameter.is_lazy(x):
-            plain = internals.has_plain_memory(x) and internals.unwrap(x) is x
-            if plain and not internals.is_symbolic_zero(x):
-                yield x
 
 
 class _Calls(Calls):

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from accuracy import internals
 from accuracy.floats.numerics import NAMED, Numerics
+from accuracy.internals import OpOverload
 from accuracy.oracle.program import Declaration
+from accuracy.oracle.recording.functional import named_arguments
 
 _OPERANDS = {"tf32": NAMED["tf32"], "bf16": Numerics(operands="bfloat16")}
 _HALF_SUMS = Numerics(accumulator="float16")
@@ -51,8 +52,6 @@ def declarations(
         if dtype.to_real() == switch.dtype and value in switch.meanings:
             source = f"torch.backends.{switch.path} = {value!r}"
             found.append(Declaration(switch.device, switch.meanings[value], source))
-    if isinstance(op, internals.OpOverload):
-        names = (argument.name for argument in internals.schema(op).arguments)
-        if (dict(zip(names, args, strict=False)) | kwargs).get("use_fast_accum"):
-            found.append(Declaration("cuda", NAMED["fp8-fast-accum"], "use_fast_accum=True"))
+    if isinstance(op, OpOverload) and named_arguments(op, args, kwargs).get("use_fast_accum"):
+        found.append(Declaration("cuda", NAMED["fp8-fast-accum"], "use_fast_accum=True"))
     return tuple(found)

@@ -145,7 +145,7 @@ class _Pairing:
 
     def __init__(self, old: Program, new: Program) -> None:
         self.old, self.new = old, new
-        self.makers = {ref: step for x in (old, new) for step in x.steps for ref in step.outputs}
+        self.makers = old.makers | new.makers
         self.alike = set(zip(old.inputs, new.inputs, strict=True))
 
     def same(self, first: Ref, second: Ref) -> bool:

@@ -193,7 +193,7 @@ class Search:
         if attempt.trial and group != "given":  # whose time has that of compiling in it
             self._times[self._extent(recipe)].append(attempt.seconds)
         if attempt.trial and not is_apart:
-            paths = output_paths(attempt.trial.program.result)
+            paths = output_paths(attempt.trial.result)
             for path in self._judged.keys() & {paths[k] for k in attempt.passed}:
                 self._judged[path][group] += 1
             if attempt.excess > _NEAR and recipe.kind != GIVEN and not recipe.conduct:
@@ -260,7 +260,7 @@ class Search:
             raise Stop
         if attempt.status == "unjudged" and attempt.place is not None:
             self.objections.append(f"it is undecided on the given input: {attempt.reason}")
-        paths = output_paths(attempt.trial.program.result)
+        paths = output_paths(attempt.trial.result)
         sizes = (ref.shape.numel() for ref in attempt.trial.program.outputs)
         self._judged = {
             path: Counter(["given"] * (place in attempt.passed))
