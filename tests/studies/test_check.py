@@ -66,6 +66,12 @@ FAULTS = {
     ),
     "a far switch": (lambda x: x.clamp(max=3e4), torch.clone, [rand(64)], "logic"),
     "tail": (torch.mm, whole_blocks, [rand(32, 32), rand(32, 32, seed=1)], "tail"),
+    "flat tail": (
+        torch.exp,
+        lambda x: x.exp() * (torch.arange(x.numel()) < x.numel() // 2 * 2).view(x.shape),
+        [rand(4, 4, 4)],
+        "tail",
+    ),
     "square": (torch.mm, lambda a, b: (a @ b)[:, : len(a)], [rand(8, 8), rand(8, 8)], None),
     "layout": (
         torch.exp,

@@ -117,9 +117,9 @@ class CasePlan:
         places = range(len(self.usual.sizes))[::-1]
         wanted = [(n + 1, n - 1, 2 * n + 3, 3 * n, *SMALL_SIZES) for n in self.usual.sizes]
         negative = replace(self.usual, kind="negative", scale=1.0)
-        # A kernel over flat memory has a tail only if no size is a multiple of its block.
-        yield replace(self.usual, sizes=tuple(n | 1 for n in self.usual.sizes))
         for turn in range(4 + len(SMALL_SIZES)):
+            if turn == 1:  # a kernel over flat memory may have no tail while any size is even
+                yield replace(self.usual, sizes=tuple(n | 1 for n in self.usual.sizes))
             for place in places:
                 if (size := wanted[place][turn]) not in (0, self.usual.sizes[place]):
                     # Zeros that pad a block pass unseen, unless they would be its largest values.
