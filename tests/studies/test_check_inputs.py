@@ -57,6 +57,11 @@ HIDDEN = {
         lambda x, i, j: x.flatten()[i * len(x) + j],
         [rand(16, 16), integers(0, 16, 10), integers(0, 16, 10).flip(0)],
     ),
+    "a table of codes": (
+        lambda table, codes: table[codes >> 4 & 15],
+        lambda table, codes: table[codes >> 4 & 15] * (torch.arange(len(codes)) < 64),
+        [rand(16), integers(0, 256, 64)],
+    ),
     "a mask of rows": (torch.mul, lambda x, _: x.clone(), [rand(8, 4), torch.ones(8, 1).bool()]),
     "a zero point of 0": (torch.sub, lambda x, _: x.clone(), [rand(8, 4), integers(0, 1, 8, 1)]),
 }

@@ -170,6 +170,9 @@ def _of_integers(x: Tensor, uses: list[_Use], program: Program) -> TensorRole:
     steps = x.flatten().diff()
     if x.ndim == 1 and len(x) > 2 and (steps >= 0).all() and (steps > 1).any() and not direct:
         return TensorRole("fixed", is_opaque=opaque, holds=(int(x[-1]), len(x)))  # offsets
+    # On a CPU, `fn` refuses an index that leaves its range, and no harm is done.
+    if opaque and x.is_cpu and _maps_each_alone(uses):
+        return TensorRole("integer", holds=tuple(limits))
     if opaque or any(use.name in _SORTED for use in uses):
         return TensorRole("fixed", is_opaque=opaque)
     if _is_mask(x) and not direct:
@@ -189,6 +192,16 @@ def _is_guarded(uses: list[_Use]) -> bool:
     """Whether all that is done to it is to replace or drop some values, as for `ignore_index`."""
     makers = (use.step for use in uses if _passes_on(use.step, use.name))
     return all(has_trait(step, Trait.COPIES | Trait.SELECTS) for step in makers)
+
+
+def _maps_each_alone(uses: list[_Use]) -> bool:
+    """Whether each value becomes an index whatever the others are, as in `table[codes & 15]`."""
+    own = {use.ref for use in uses}
+    makers = (use.step for use in uses if _passes_on(use.step, use.name))
+    return all(
+        (step.pointwise or has_trait(step, Trait.COPIES)) and own.issuperset(step.operands)
+        for step in makers
+    )
 
 
 def _passes_on(step: Step, name: str) -> bool:
