@@ -302,6 +302,7 @@ def _plain(result: Check) -> dict[str, Any]:
     return {
         **gate_fields(result.objections()),
         "tried": result.tried,
+        "passed": result.passed,
         "unsupported": result.unsupported,
         "failures": list(map(_plain_failure, result.failures)),
         "extremes": list(map(_plain_failure, result.extremes)),
