@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import mpmath
 import psutil
@@ -25,7 +26,7 @@ import torch
 import torch.nn.functional as F
 
 import accuracy
-from accuracy.floats import all_values
+from accuracy.floats import all_values, quantize
 from accuracy.metrics import summarize
 from accuracy.studies.environment import describe_environment
 
@@ -142,6 +143,25 @@ def compare() -> Iterator[Row]:
         yield Row(work, duration(ours), target="20 ms", met=ours <= 0.02)
 
 
+def threads() -> Iterator[Row]:
+    """The call into OpenMP is worth keeping while it is a fifth faster than its fallback."""
+
+    def on_a_pool(work: Callable[[], object]) -> None:
+        with mock.patch("accuracy.kernels.on_torch_threads", return_value=False):
+            work()
+
+    x = normal(2**24)
+    works = {
+        "`summarize`, 2²⁴ values": partial(summarize, x.exp(), x.double().exp()),
+        "`compare`, `exp` of 2²²": partial(accuracy.compare, torch.exp, x[: 2**22], backends=[]),
+        "`sweep`, `exp` of 2²⁶": partial(accuracy.sweep, torch.exp, "float32", low=2**-4, high=16),
+        "`quantize` to mxfp8, 2²⁴": partial(quantize, x.view(4096, 4096).bfloat16(), "mxfp8"),
+    }
+    for name, work in works.items():
+        times = in_turns(work, partial(on_a_pool, work))
+        yield faster(f"{name}, on torch's threads; on a pool", *times)
+
+
 def half() -> Iterator[Row]:
     def loop(fn: Callable[..., Any], formula: Callable[..., Any], x: torch.Tensor) -> None:
         with mpmath.workprec(128):
@@ -227,7 +247,7 @@ def startup() -> Iterator[Row]:
 
 
 # The exhaustive sweep goes first, so that the memory which it reports is its own.
-PARTS = {f.__name__: f for f in (float32, metrics, compare, half, growth, startup, cuda)}
+PARTS = {f.__name__: f for f in (float32, metrics, compare, threads, half, growth, startup, cuda)}
 
 
 def main() -> int:
