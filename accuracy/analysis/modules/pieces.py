@@ -13,6 +13,8 @@ from accuracy.analysis.modules.boundaries import Boundary
 from accuracy.analysis.modules.outline import Outline
 from accuracy.floats.dtypes import is_wider
 from accuracy.oracle.program import Program, Ref, Step, cast_step, rewired
+from accuracy.oracle.rules import Trait, has_trait
+from accuracy.oracle.rules.axes import arguments_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,12 +112,13 @@ class Cutter:
         """Whether the backend only makes early the cast with which `fn` goes on."""
         readers, dtype = self.outline.readers[target.ref], target.theirs.dtype
         early = is_wider(target.ref.dtype, dtype) and bool(readers)
-        return early and all(x.name == "aten._to_copy" and x.dtype == dtype for x in readers)
+        return early and all(has_trait(x, Trait.CAST) and x.dtype == dtype for x in readers)
 
 
 def _looked_up(step: Step, whole: Program, given: Mapping[Ref, Tensor]) -> Tensor | None:
     """The rows of an embedding, which are exact. The oracle would widen the whole table first."""
-    if step.name != "aten.embedding" or not whole.undefined.keys().isdisjoint(step.operands):
+    embeds = has_trait(step, Trait.LOOKS_UP) and "weight" in arguments_of(step)
+    if not embeds or not whole.undefined.keys().isdisjoint(step.operands):
         return None
     table, indices = (given.get(ref, whole.leaves.get(ref)) for ref in step.operands)
     if table is None or indices is None or not ((indices >= 0) & (indices < len(table))).all():
