@@ -79,8 +79,11 @@ class Measurement(Shown):
     path: str = ""
     #: The share of elements whose budget exceeds their value.
     unconstrained: float = 0.0
+    #: Why it fails, best first. They are sought when this is first read.
     causes: Deferred[tuple[Cause, ...]] = Deferred(tuple)  # noqa: RUF009
+    #: Whether it is "closer" to the truth than eager, "farther" or the "same".
     versus_eager: Deferred[str | None] = Deferred(lambda: None)  # noqa: RUF009
+    #: Whether each other project's test would pass it, by the rule's name.
     rules: Deferred[dict[str, bool]] = Deferred(dict)  # noqa: RUF009
     #: What it was judged under.
     numerics: Numerics = STANDARD
@@ -111,6 +114,7 @@ class Measurement(Shown):
 
     @property
     def ok(self) -> bool:
+        """Whether the verdict is `accurate` or `within_budget`."""
         return self.verdict in OK
 
     @property
