@@ -29,7 +29,7 @@ class Deferred(Generic[T]):
         return stored
 
     def __set__(self, instance: object, value: T | Callable[[], T]) -> None:
-        vars(instance)[self._name] = self._default if value is self else value
+        vars(instance)[self._name] = self._default if isinstance(value, Deferred) else value
 
     def __repr__(self) -> str:
         return "..."  # how the default reads in a signature
