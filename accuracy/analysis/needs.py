@@ -47,6 +47,9 @@ def least_numerics(
         additions = [*_shortcuts(program), *(x for name in causes for x in _BY_CAUSE.get(name, ()))]
     if "narrow_accumulator" in causes:  # its noise may be no larger than that of TF32
         additions = [x for x in additions if not x.operands]
+    if torch.bfloat16 in {ref.dtype for ref in program.leaves}:
+        # Its kernels round to the format of their data, though many float16 steps may err as much.
+        additions.sort(key=lambda x: "float16" in (x.accumulator, x.intermediates))
     wider = dict.fromkeys(declared | addition for addition in additions)
     return next((x for x in wider if x != declared and passes(x)), None)
 

@@ -85,7 +85,7 @@ class Numerics:
             name for name, x in NAMED.items() if self.changes().items() <= x.changes().items()
         )
         also = next((f' (a part of "{name}")' for name in within), "")
-        return "numerics=" + repr(self).replace("'", '"') + also
+        return "numerics=accuracy." + repr(self).replace("'", '"') + also
 
 
 def _canonical(name: str, given: Any) -> Any:

@@ -20,7 +20,7 @@ def test_the_message_gives_verdict_cause_and_the_worst_element():
     lines = [" ".join(line.split()) for line in str(raised.value).splitlines()]
     assert lines[0].startswith("the backend is inaccurate: ")
     assert lines[1].startswith("cause: precision_leak: ")
-    assert lines[2] == 'it is sound with numerics=Numerics(intermediates="float32")'
+    assert lines[2] == 'it is sound with numerics=accuracy.Numerics(intermediates="float32")'
     assert lines[3:6] == ["worst element: [2]", "input: 0.1", "true value: -0.1"]
     assert lines[6].startswith("result: -0.10000000149011612 (off by 1.49e-09, ")
     assert lines[7] == "eager: -0.1 (off by 0, 0 ULP)"

@@ -245,3 +245,22 @@ def test_numerics_and_needs_are_stored(tmp_path):
 def test_a_wrong_declaration_is_refused(make, words):
     with pytest.raises(AccuracyError, match=words):
         make()
+
+
+def test_a_kernel_on_bfloat16_data_is_not_told_to_declare_float16():
+    def scan(gates, x):
+        states = [torch.zeros(len(x))]
+        for gate, term in zip(gates.T, x.T, strict=True):
+            states.append(gate.exp() * states[-1] + term.float())
+        return torch.stack(states[1:], 1).bfloat16()
+
+    def in_one_product(gates, x):
+        sums = gates.cumsum(1)
+        weights = (sums[:, :, None] - sums[:, None, :]).exp().tril().bfloat16()
+        return (weights.float() @ x[..., None].float())[..., 0].bfloat16()
+
+    torch.manual_seed(0)
+    gates, x = -torch.rand(16, 32) / 3, torch.randn(16, 32).bfloat16()
+    found = accuracy.compare(scan, gates, x, backends={"it": in_one_product})["it"]
+    assert found.needs == accuracy.Numerics(intermediates="bfloat16")
+    assert eval(found.remedy.partition("numerics=")[2]) == found.needs
