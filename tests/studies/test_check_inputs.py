@@ -1,5 +1,6 @@
 """Which values `check` gives to integers, masks and matrices, and what a pass needs."""
 
+import functools
 import math
 import time
 
@@ -184,7 +185,7 @@ def test_a_pass_counts_only_the_cases_that_it_judged(takes):
     result = check(torch.relu, rand(16), backend=relu_if(takes), seconds=1e-3)
     passed = sum(row.verdict == "ok" for row in result.rows)
     assert 0 < passed <= result.tried - len(result.unsupported) < result.tried
-    assert repr(result).startswith(f"relu passes {passed} cases of {result.tried} tried")
+    assert repr(result).startswith(f"the backend passes {passed} cases of {result.tried} tried")
 
 
 @pytest.mark.parametrize("seconds", [2, 20])
@@ -201,3 +202,19 @@ def test_a_case_that_would_not_fit_in_the_time_is_not_started(monkeypatch, secon
     assert result, result
     assert seconds / 2 < sum(costs[1:]) <= seconds
     assert "the time ran out before the search was over" in result.notes
+
+
+def test_an_online_softmax_that_cannot_start_on_a_masked_block_is_seen():
+    def online(x, start):
+        top, total = x.new_full((len(x),), start), x.new_zeros(len(x))
+        for block in x.split(16, -1):
+            new = top.maximum(block.amax(-1))
+            total, top = total * (top - new).exp() + (block - new[:, None]).exp().sum(-1), new
+        return (x - top[:, None]).exp() / total[:, None]
+
+    x, options = rand(4, 64), {"pin": {"scores": "all"}, "seconds": 600}
+    for start, is_faulty in ((-torch.inf, True), (torch.finfo().min, False)):
+        kernel = functools.partial(online, start=start)
+        found = check(lambda scores: scores.softmax(-1), x, backend=kernel, **options)
+        assert any("start with -inf" in each.case for each in found.extremes) == is_faulty
+        assert not any("dimension" in row.case for row in found.rows)

@@ -47,7 +47,8 @@ def answer(search: Search, found: Found) -> CheckFailure:
         measurement = replace(failure.measurement, causes=_causes(search, found, small))
         measurement.__getstate__()  # which settles all that is deferred, with these parameters
         script = _script(search, small, measurement)
-    return replace(failure, measurement=measurement, parameters=state, script=script)
+    cut = small is not found
+    return replace(failure, measurement=measurement, parameters=state, script=script, is_cut=cut)
 
 
 def _causes(search: Search, first: Found, small: Found) -> tuple[Cause, ...]:

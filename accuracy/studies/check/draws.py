@@ -11,15 +11,27 @@ from torch import Tensor
 
 from accuracy.floats import format_of
 from accuracy.inputs import layouts
-from accuracy.inputs.values import POISONS, VALUES
+from accuracy.inputs.values import POISONS, VALUES, Variant
 from accuracy.oracle.recording.checking import same_values
 from accuracy.studies.check.space import EVERYWHERE, Bounds, Space, TensorSlot
 
 GIVEN, LIKE_GIVEN, NORMAL, AT_POINTS = "as given", "the given values shuffled", "normal", "switches"
 #: Under these kinds of values, integers stay in the example's range.
 _AS_THE_EXAMPLE = (GIVEN, LIKE_GIVEN, "positive")
-EXTREMES = POISONS | {
-    name: VALUES[name] for name in ("all -inf", "largest", "largest of both signs", "subnormals")
+
+
+def _masked_start(x: Tensor) -> Tensor | None:
+    """As left padding leaves its scores. A running maximum then starts with blocks of -inf."""
+    if not x.ndim or (masked := VALUES["all -inf"](x)) is None:
+        return None
+    masked[..., x.shape[-1] * 3 // 4 :] = x[..., x.shape[-1] * 3 // 4 :]
+    return masked
+
+
+EXTREMES: dict[str, Variant] = {
+    "rows that start with -inf": _masked_start,
+    **POISONS,
+    **{x: VALUES[x] for x in ("all -inf", "largest", "largest of both signs", "subnormals")},
 }
 
 

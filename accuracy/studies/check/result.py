@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from accuracy.floats import dtype_name
 from accuracy.gate import Gated
 from accuracy.oracle.program import tensors_of
-from accuracy.tables import html_table, printable, text_table
+from accuracy.tables import Shown, Table, printable
 from accuracy.verdict.results import Measurement
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class CheckFailure:
     #: Values for `fn`'s parameters and buffers, by name, if it needs others than their own.
     parameters: dict[str, Tensor] = field(default_factory=dict)
     script: str = ""
+    #: Whether the inputs are a part of the case's, on which the kernel still fails.
+    is_cut: bool = False
     #: The runs, for the explorer to look at element by element.
     _trial: Any = None
 
@@ -60,7 +63,7 @@ class CheckFailure:
             f"{found.verdict} on {self.case}: {found.reason}",
             *(f"cause: {cause}" for cause in found.causes),
             *filter(None, [found.remedy]),
-            f"inputs: {shapes}",
+            f"inputs{', cut down' * self.is_cut}: {shapes}",
         ]
 
     def __repr__(self) -> str:
@@ -68,7 +71,7 @@ class CheckFailure:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Check(Gated):
+class Check(Gated, Shown):
     """The result of a search for an input on which a kernel is wrong. It is true if it is ok."""
 
     rows: tuple[CheckRow, ...]
@@ -115,32 +118,19 @@ class Check(Gated):
 
         return pd.DataFrame(map(vars, self.rows), columns=[*CheckRow.__annotations__])
 
-    def _tally(self) -> tuple[list[str], list[list[object]]]:
-        counts = Counter((row.group, row.verdict) for row in self.rows)
-        seen = [name for name in _VERDICTS if any(verdict == name for _, verdict in counts)]
-        groups = dict.fromkeys(row.group for row in self.rows)
-        return ["tried", *seen], [[x, *(counts[x, name] for name in seen)] for x in groups]
-
-    def _findings(self) -> list[str]:
+    def _blocks(self) -> Iterable[str | Table]:
         lines = [line for failure in self.failures for line in failure.lines()]
         lines += ["`.script` reproduces it"] * bool(self.script) + [*self.obstacles]
         rest = f" of {self.tried} tried" * (self.passed < self.tried)
-        return lines or [f"{self.name} passes {self.passed} cases{rest}"]
-
-    def _remarks(self) -> list[str]:
-        reasons = Counter(row.reason for row in self.unsupported).most_common(_MOST_SHOWN)
-        extremes = self.extremes[:_MOST_SHOWN]
-        return [
-            *(f"unsupported in {count} cases: {reason}" for reason, count in reasons),
-            *(f"at the extremes, {x.measurement.verdict} on {x.case}" for x in extremes),
-            *self.notes,
-        ]
-
-    def __repr__(self) -> str:
-        return printable(
-            "\n".join([*self._findings(), text_table(*self._tally()), *self._remarks()])
-        )
-
-    def _repr_html_(self) -> str:
-        lines = [[line] for line in (*self._findings(), *self._remarks())]
-        return html_table([f"check of {self.name}"], lines) + html_table(*self._tally())
+        yield from lines or [f"the backend passes {self.passed} cases{rest}, against {self.name}"]
+        counts = Counter((row.group, row.verdict) for row in self.rows)
+        seen = [name for name in _VERDICTS if any(verdict == name for _, verdict in counts)]
+        groups = dict.fromkeys(row.group for row in self.rows)
+        yield Table(["tried", *seen], [[x, *(counts[x, name] for name in seen)] for x in groups])
+        for reason, count in Counter(x.reason for x in self.unsupported).most_common(_MOST_SHOWN):
+            yield f"unsupported in {count} cases: {reason}"
+        for x in self.extremes[:_MOST_SHOWN]:
+            yield f"at the extremes, {x.measurement.verdict} on {x.case}"
+        if self.extremes:
+            yield "`.extremes` has those inputs, and with extreme=True they fail the check"
+        yield from self.notes

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -124,7 +126,8 @@ class Space:
             raise AccuracyError(f"{option} must map inputs' positions or keywords to values")
         found: dict[TensorSlot, Any] = {}
         for key, value in given.items():
-            if not (slots := [x for x in self.slots if key in (x.key, x.name) and key is not None]):
+            names = {key, self._position_of(key)} - {None}
+            if not (slots := [x for x in self.slots if names & {x.key, x.name}]):
                 known = dict.fromkeys(x.name if x.key is None else x.key for x in self.slots)
                 raise AccuracyError(
                     f"{option} names {key!r}, which is no tensor of the call; they are "
@@ -132,6 +135,14 @@ class Space:
                 )
             found |= dict.fromkeys(slots, value)
         return found
+
+    def _position_of(self, name: Any) -> int | None:
+        """Of the argument that `fn` takes under this name, if it was given by position."""
+        with suppress(TypeError, ValueError):  # a builtin has no signature
+            signature = inspect.signature(getattr(self.fn, "forward", self.fn))
+            place = signature.bind_partial(*range(len(self.arguments[0]))).arguments.get(name)
+            return place if isinstance(place, int) else None
+        return None
 
     def _pins(self, pin: Mapping[Any, Any]) -> set[Axis]:
         found = set()
