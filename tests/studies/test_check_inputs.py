@@ -218,3 +218,16 @@ def test_an_online_softmax_that_cannot_start_on_a_masked_block_is_seen():
         found = check(lambda scores: scores.softmax(-1), x, backend=kernel, **options)
         assert any("start with -inf" in each.case for each in found.extremes) == is_faulty
         assert not any("dimension" in row.case for row in found.rows)
+
+
+def test_a_kernel_that_keeps_a_square_gets_no_length_that_would_fill_the_memory(monkeypatch):
+    """It builds the square only when the longest side grows, and at first quickly."""
+    sides = [0]
+
+    def kernel(x):
+        sides.append(max(sides[-1], *x.shape))
+        return x.clamp(min=0)
+
+    monkeypatch.setattr(time, "monotonic", lambda: sides[-1] ** 2 * 2e-9)
+    assert check(torch.relu, rand(4, 4), backend=kernel)
+    assert 4000 < sides[-1] < 2**14

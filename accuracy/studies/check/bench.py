@@ -64,6 +64,8 @@ class CaseRun:
     #: The places of the arguments' tensors that `fn` writes to.
     written: Sequence[int] = ()
     seconds: float = 0.0
+    #: The kernel's own part of those.
+    kernel_seconds: float = 0.0
 
 
 class Bench:
@@ -140,7 +142,9 @@ class Bench:
         )
         backend = self._backend(manner)
         ready = prepare_backend(backend, plain, *arguments, program)
+        started = time.monotonic()
         run = ready.run(*arguments)
+        spent = time.monotonic() - started
         if run.status != "ran":
             return replace(_refusal(run.reason), backend=backend, written=written)
         device = device_of(arguments, self.fn).type
@@ -153,7 +157,7 @@ class Bench:
         if self._given_is_ordinary is None:
             self._given_is_ordinary = is_ordinary
         is_extreme = self._given_is_ordinary and not (is_ordinary or is_given)
-        found = self._judged(trial, is_given, is_derived)
+        found = replace(self._judged(trial, is_given, is_derived), kernel_seconds=spent)
         return replace(found, is_extreme=is_extreme, trial=trial, backend=backend, written=written)
 
     def _differentiated(self, recipe: CaseRecipe, arguments: Arguments) -> WithGradients:

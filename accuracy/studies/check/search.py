@@ -36,9 +36,11 @@ from accuracy.verdict.matching import output_paths
 
 #: A search works on inputs of this many elements, and grows them to so many times that.
 _WORKING, _GROWTH = {"cpu": 2**13, "cuda": 2**18}, 16
-#: No case may have a larger tensor, inside `fn` either. Nor is a length tried that may take more
-#: than so many seconds: a square that only the kernel builds could take all the memory by then.
+#: No length is tried that may make a larger tensor, inside `fn` either, or take more seconds.
 _LARGEST, _SLOWEST = {"cpu": 2**23, "cuda": 2**28}, 3.0
+#: A CPU kernel that needs so many seconds at such a length may be building its square. The next
+#: one could take all the memory, and far more time than any forecast, so no longer one is tried.
+_LONG, _SQUARE_SECONDS = 10**4, 0.1
 #: Hundreds of cases are tried, so a failure counts at once only if it is this far over the limit.
 _CLEARLY = 3.0
 #: Otherwise it must recur on so many fresh draws, which go this far over the limit on average.
@@ -85,6 +87,7 @@ class Search:
         self._judged: dict[str, Counter[str]] = {}
         #: The times of the cases, by their longest size and their number of elements.
         self._times: dict[tuple[int, int], list[float]] = defaultdict(list)
+        self._longest = math.inf
         self._seen: set[CaseRecipe] = set()
 
     def run(self) -> None:
@@ -361,10 +364,13 @@ class Search:
             growth, trial = recipe.sizes[place] / size, attempt.trial
             largest = largest_tensor(trial.program, streamed=False) if trial else 0
             too_slow = self._forecast(recipe)[0] > _SLOWEST and recipe.sizes[place] > LARGE_SIZES[0]
-            if largest * growth**2 > 4 * _LARGEST[self.device] or too_slow:
+            too_long = recipe.sizes[place] > self._longest
+            if largest * growth**2 > 4 * _LARGEST[self.device] or too_slow or too_long:
                 return
             if (found := self._try("sizes", recipe)).trial:
                 size, attempt = recipe.sizes[place], found
+                if self.device == "cpu" and size > _LONG and found.kernel_seconds > _SQUARE_SECONDS:
+                    self._longest = size
 
     def _follow_near_misses(self, plan: CasePlan) -> None:
         starts = sorted(self._near, key=lambda near: -near[0])[:_STARTS]
