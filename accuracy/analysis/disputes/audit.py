@@ -6,14 +6,14 @@ import torch
 
 from accuracy.analysis.disputes.closeness import Closeness
 from accuracy.analysis.disputes.ruling import NAMES, hear_both
-from accuracy.analysis.disputes.sides import Compared, sides_of
+from accuracy.analysis.disputes.sides import Asserted, sides_of
 from accuracy.errors import AccuracyError
 from accuracy.floats.dtypes import as_double
 from accuracy.oracle.recording.script import Script
 from accuracy.words import Verdict
 
 
-def weaknesses(script: Script, test: Compared) -> tuple[bool, list[str]]:
+def weaknesses(script: Script, test: Asserted) -> tuple[bool, list[str]]:
     """Whether the operands could be judged, and what is amiss."""
     expected, closeness = test.operands[1].value, test.closeness
     assert closeness is not None

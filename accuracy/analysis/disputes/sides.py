@@ -45,7 +45,7 @@ class Side:
     narrowed: dict[Ref, torch.dtype] = field(default_factory=dict)
 
 
-class Compared(Protocol):
+class Asserted(Protocol):
     """One comparison that a test makes."""
 
     @property
@@ -61,7 +61,7 @@ class Compared(Protocol):
         """Whether a source line is in the test's folder, as opposed to a library."""
 
 
-def sides_of(script: Script, test: Compared) -> tuple[Side, Side]:
+def sides_of(script: Script, test: Asserted) -> tuple[Side, Side]:
     for operand in test.operands:
         check_operand(operand.value)
     graph = _Graph(script, test)
@@ -94,7 +94,7 @@ def program_of(
 
 
 class _Graph:
-    def __init__(self, script: Script, test: Compared) -> None:
+    def __init__(self, script: Script, test: Asserted) -> None:
         self.script, self.test, refs = script, test, [x.ref for x in test.operands]
         self._same: dict[Ref, Ref] = {}
         self.makers = {ref: step for step in script.steps for ref in step.outputs}
