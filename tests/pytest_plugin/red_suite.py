@@ -258,37 +258,6 @@ def test_undecided_a_librarys_code_against_numpy():
     assert_close(library["f"](x), in_numpy(lambda x: x * np_softmax(np.c_[x, 0 * x])[:, 0])(x))
 
 
-def test_undecided_a_wrong_epsilon_against_numpy():
-    x = torch.randn(16, 40)
-    reference = in_numpy(lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6))
-    assert_close(x * torch.rsqrt(x.square().mean(-1, True) + 1e-4), reference(x))
-
-
-def sample_variance(x):
-    return x.var(-1)
-
-
-def test_undecided_a_wrong_kernel_of_one_call_against_numpy():
-    x = torch.randn(16, 40)
-    assert_close(sample_variance(x), in_numpy(lambda x: x.var(-1))(x))
-
-
-def test_undecided_a_factor_that_rounds_to_one_against_numpy():
-    x = torch.randn(16, 40)
-    assert_close(x.softmax(-1) * 1.001, in_numpy(np_softmax)(x))
-
-
-def test_expected_numpy_in_half_precision():
-    x = torch.randn(16, 40)
-    leaky = in_numpy(lambda x: np_softmax(x.astype("float16").astype("float64")))
-    assert_close(x.exp() / x.exp().sum(-1, True), leaky(x))
-
-
-def test_expected_kernel_by_pointer_comes_second():
-    x = torch.rand(100) + 1
-    assert_close(x.log() * x, by_pointer(lambda x: np.log(x) * x * 1.01, x))
-
-
 def test_undecided_stored_values():
     assert_close(torch.tensor([1.0, 2.0]).exp(), torch.tensor([2.7183, 7.5]))
 

@@ -55,7 +55,6 @@ def test_a_section_gives_distances_causes_and_remedies(red):
     assert re.search(r"early_overflow.*test_it.py:\d+", sections["test_expected_overflow"])
     assert 'Numerics(accumulator="float16")' in sections["test_actual_half_accumulator"]
     assert "against the expected values: up to" in sections["test_undecided_two_kernels"]
-    assert "1e-06 in place of 0.0001" in sections["test_undecided_a_wrong_epsilon_against_numpy"]
     for name, text in sections.items():
         assert ("a tolerance that holds: atol=" in text) == ("neither" in name), name
         assert ("second run" in text) == ("compiled" in name), name

@@ -37,8 +37,6 @@ _FAR_HALF, _FAR_WIDE = 4, 64
 _NEARER = 8
 #: The causes that a program can have when no rounding is to blame.
 _OF_MEANING = ("logic", "approximation", "tail", "layout", "special_values")
-#: Those that show the same mathematics, computed badly.
-_OF_ROUNDING = ("precision_leak", "narrow_accumulator", "early_overflow", "cancellation")
 
 
 class Dispute:
@@ -156,13 +154,8 @@ class Dispute:
         return place == self.author == 1 and self._is_slight(place)
 
     def can_blame(self, place: int) -> bool:
-        """Data may be right where the program that they are held to is not. That the two differ
-        shows no more than that, unless the data are this very program's, badly rounded."""
-        if not (place == 1 and self.author == 0 and self.sides[1].kind == "data"):
-            return True
-        causes = self.measurement(1).causes
-        # A constant that rounds to the data's value may as well be the program's mistake.
-        return any(x.name in _OF_ROUNDING and "constant" not in x.evidence for x in causes[:1])
+        """Stored values may be right where the program that they are held to is not."""
+        return not (place == 1 and self.author == 0 and self.sides[1].kind == "data")
 
     @cached_property
     def _is_excused(self) -> bool:

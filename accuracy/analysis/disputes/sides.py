@@ -19,7 +19,7 @@ from accuracy.floats.numerics import STANDARD, Numerics
 from accuracy.oracle.program import Program, Ref, Step, needed_steps, rewired, substitute
 from accuracy.oracle.recording.casts import with_casts
 from accuracy.oracle.recording.checking import is_near, same_values
-from accuracy.oracle.recording.script import BY_POINTER, FROM_NUMPY, Operand, Script
+from accuracy.oracle.recording.script import BY_POINTER, Operand, Script
 from accuracy.oracle.rules import Trait, has_trait
 
 _AFFINE = Trait.MOVES | Trait.ADDS | Trait.SCALES | Trait.NEGATES
@@ -220,12 +220,8 @@ class _Graph:
         rounding = [step for step in steps if not (step.moves or is_cast(step))]
         if hidden := next((x for x in read if x in script.opaque and x not in given), None):
             reason = script.undefined[hidden]
-            # A raw pointer marks a kernel. NumPy is what references are written in, and a custom
-            # operator may be the reference for a library's code.
-            if reason == FROM_NUMPY:
-                may_be_reference = not self._is_one_call(1 - place)
-            else:
-                may_be_reference = reason != BY_POINTER and self._is_a_librarys(1 - place)
+            # NumPy or another library's operator may well be the reference for a library's code.
+            may_be_reference = reason != BY_POINTER and self._is_a_librarys(1 - place)
             kind: Any = "data" if may_be_reference or len(rounding) > _WRAPPER else "kernel"
             return replace(side, kind=kind, reason=reason)
         leaves = [x for x in mine if x not in self.makers and x.shape]
@@ -242,12 +238,6 @@ class _Graph:
         if not rounding:
             return replace(side, kind="kernel", reason="a kernel wrote it out of torch's sight")
         return replace(side, reason="its recorded steps give another result")
-
-    def _is_one_call(self, place: int) -> bool:
-        """Whether the test itself calls one function of PyTorch, and so names the mathematics."""
-        steps = needed_steps(self.steps, [self.refs[place]], self.shared)
-        calls = {(x.called, x.source) for x in steps if not is_exact(x)}
-        return len(calls) <= 1 and all(self.test.is_own(source) for _, source in calls)
 
     def _is_a_librarys(self, place: int) -> bool:
         steps = needed_steps(self.steps, [self.refs[place]], self.shared)

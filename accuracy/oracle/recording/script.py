@@ -34,7 +34,7 @@ from accuracy.oracle.rules import all_rules, find_rule
 #: Sees each call of a torch function: its name, arguments and keywords, and a way to make it.
 Around = Callable[[str, Any, Any, Callable[[], Any]], Any]
 
-FROM_NUMPY, BY_POINTER = "it came from NumPy or Python", "a kernel wrote it through a pointer"
+_FROM_NUMPY, BY_POINTER = "it came from NumPy or Python", "a kernel wrote it through a pointer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +106,7 @@ class Script(Trace):
             if alike and bool(((old == tensor) | (old.isnan() & tensor.isnan())).all()):
                 self.memory.write(tensor, lent.ref)
                 return
-        self.adopt(tensor, FROM_NUMPY if self._handed or self._sources else "")
+        self.adopt(tensor, _FROM_NUMPY if self._handed or self._sources else "")
 
     def adopt(self, tensor: Tensor, reason: str = "", sources: Any = None) -> None:
         """Take a tensor's memory as it is now: as an input, or for some `reason` as opaque."""
