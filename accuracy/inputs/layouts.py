@@ -96,10 +96,10 @@ def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """The values cut or repeated along each dimension, so that indices and masks stay valid."""
     if not can_lay_out(tensor):
         return tensor
-    for dim, size in enumerate(shape):
-        places = torch.arange(size, device=tensor.device) % tensor.shape[dim]
-        tensor = tensor.detach()[(slice(None),) * dim + (places,)]  # index_select lacks uint16
-    return embedded(tensor)
+    # By copying alone, since each way of indexing lacks some dtype.
+    times = [-(-new // old) for new, old in zip(shape, tensor.shape, strict=True)]
+    start = tuple(map(slice, shape))
+    return embedded(tensor.detach()[start].repeat(times)[start])
 
 
 Shapes = tuple[tuple[int, ...], ...]

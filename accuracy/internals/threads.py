@@ -1,4 +1,8 @@
-"""The threads of OpenMP on which torch runs its operators."""
+"""The threads of OpenMP on which torch runs its operators.
+
+Tuned kernels take 15 to 29% longer on a pool of their own (`python benchmarks/speed.py threads`,
+on two cores). And only from these threads can their flush-to-zero flags be cleared.
+"""
 
 from __future__ import annotations
 

@@ -320,7 +320,12 @@ faulty(
     normal(200, 4),
 )
 faulty(
-    cause, "weights packed before an update", F32, lambda x: x @ WEIGHTS, lambda x: x @ PACKED, ROWS
+    cause,
+    "weights packed before an update",
+    F32,
+    lambda x: x @ WEIGHTS.to(x),
+    lambda x: x @ PACKED,
+    ROWS,
 )
 
 
