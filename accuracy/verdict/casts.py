@@ -8,7 +8,7 @@ from torch import Tensor
 from accuracy.floats.dtypes import is_wider, narrows
 from accuracy.oracle.program import Program, Ref
 from accuracy.oracle.rules import Trait, has_trait
-from accuracy.verdict.evidence import Finding
+from accuracy.verdict.evidence import FailedTest
 
 #: A result skips a quantizer if it is this many times nearer, over so many inexact elements.
 _NEARER, _ENOUGH = 2.0, 64
@@ -51,10 +51,10 @@ class Skipping:
         counts = [*(x.square().sum() for x in off), off[0].count_nonzero()]
         self._sums += torch.stack(counts).cpu()
 
-    def finding(self) -> Finding | None:
+    def finding(self) -> FailedTest | None:
         from_truth, from_unquantized, count = self._sums.tolist()
         if count < _ENOUGH or not from_unquantized * _NEARER**2 < from_truth:
             return None
-        return Finding(
+        return FailedTest(
             "spread", "it is far nearer to the result without fn's quantizing than to the true one"
         )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from accuracy.budget.noisy import real_parts
 from accuracy.budget.probes import root_mean_square
 from accuracy.internals import is_wrapper
-from accuracy.verdict.evidence import ELEMENT_LIMIT, Sample
+from accuracy.verdict.evidence import ELEMENT_LIMIT, Subsample
 from accuracy.verdict.hearing import Hearing
 from accuracy.verdict.places import FailedElements
 from accuracy.verdict.ruling import FLOATS, Ruling
@@ -151,7 +151,7 @@ def _is_unrelated(heard: Hearing) -> bool:
     program = heard.budget.program
     given = (program.leaves[ref] for ref in program.inputs if ref.dtype in FLOATS)
     inputs = (x.to_dense() for x in given if not is_wrapper(x))
-    samples = (x.flatten()[:: Sample(x.shape).step] for x in inputs)
+    samples = (x.flatten()[:: Subsample(x.shape).step] for x in inputs)
     scale = max((float(root_mean_square(real_parts(x))) for x in samples), default=0.0)
     return heard.left.rmse > min(scale, 1.0) * max(heard.format.epsilon, 2.0**-23) / 2
 

@@ -40,12 +40,12 @@ _SIDES = (("toward zero", "away from zero"), ("down", "up"))
 
 
 @dataclass(frozen=True)
-class Finding:
+class FailedTest:
     test: str
     reason: str
 
 
-class Sample:
+class Subsample:
     """Evenly spaced elements of an output, the same however it is cut."""
 
     def __init__(self, shape: torch.Size) -> None:
@@ -131,7 +131,7 @@ class Evidence:
             sums += [outward @ scores, outward @ drift, weights @ scores, weights @ drift]
         return torch.stack(sums).cpu()
 
-    def finding(self) -> Finding | None:
+    def finding(self) -> FailedTest | None:
         sums, (true, error) = self._sums.tolist(), torch.cat(self._samples, 1)
         if not (count := sums[2]):
             return None
@@ -143,7 +143,7 @@ class Evidence:
             or self._bias(sums[10:], count, independent)
         )
 
-    def _spread(self, squared: float, common: float, independent: float) -> Finding | None:
+    def _spread(self, squared: float, common: float, independent: float) -> FailedTest | None:
         size, limit = (
             math.sqrt(squared),
             SPREAD_LIMIT + CHANCE * math.sqrt(max(common, 1 / independent)),
@@ -151,13 +151,13 @@ class Evidence:
         self.excess = max(self.excess, size / limit)
         if size <= limit:
             return None
-        return Finding(
+        return FailedTest(
             "spread",
             f"the errors are {size:.3g} times as large as a sound kernel's, in root mean square; "
             f"up to {limit:.2g} is allowed",
         )
 
-    def _bias(self, sums: list[float], count: float, independent: float) -> Finding | None:
+    def _bias(self, sums: list[float], count: float, independent: float) -> FailedTest | None:
         weight, squares, gaps, common, *directions = sums
         if independent < 2 or not weight:
             return None
@@ -171,14 +171,14 @@ class Evidence:
             limit = slack + max(drift / weight * math.copysign(1, mean), 0)
             self.excess = max(self.excess, abs(mean) / limit)
             if abs(mean) > limit:
-                return Finding(
+                return FailedTest(
                     "bias",
                     f"the errors lean {sides[mean > 0]}: their mean is {abs(mean):.2g} times "
                     f"a sound kernel's typical error, where up to {limit:.2g} is allowed",
                 )
         return None
 
-    def _truncation(self, true: Tensor, error: Tensor) -> Finding | None:
+    def _truncation(self, true: Tensor, error: Tensor) -> FailedTest | None:
         """A last rounding that is not to nearest shows even where the budget is several ULP."""
         # Exact elements say nothing, and equal ones say the same thing.
         true, error = true[error != 0], error[error != 0]
@@ -192,7 +192,7 @@ class Evidence:
         reason = _one_sided(true, error, self.format)
         if reason is None or _is_rescaled(true, error, self.format):
             return None
-        return Finding("bias", reason)
+        return FailedTest("bias", reason)
 
 
 def _one_sided(true: Tensor, error: Tensor, fmt: Format) -> str | None:

@@ -21,7 +21,7 @@ from accuracy.oracle.program import Ref
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import casts, excuses
-from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Sample, independent_count
+from accuracy.verdict.evidence import BIAS_LIMIT, ELEMENT_LIMIT, Subsample, independent_count
 from accuracy.verdict.places import FailedElements
 from accuracy.verdict.ruling import mismatch
 from accuracy.verdict.weighing import Weighing
@@ -49,7 +49,7 @@ class Hearing:
         self.budget, self.ref, self.atol, self.max_ulp = budget, ref, atol, max_ulp
         self.actual, self.eager = actual.detach().to_dense(), eager
         self.mismatch = mismatch(actual, ref, budget.narrow)
-        self.sample = Sample(ref.shape)
+        self.sample = Subsample(ref.shape)
         #: For each tile, the figures of the output, and of what is left of it to judge.
         self._summaries: list[tuple[Summary, Summary]] = []
         self._true_sample: list[Tensor] = []

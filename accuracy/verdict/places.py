@@ -78,7 +78,7 @@ class FailedElements:
         return f"; they all lie in [{', '.join(spans)}]" if share <= 0.5 else sparse
 
 
-class Rows:
+class LooseRows:
     """The rows whose budget would accept zeros, so that it cannot vouch for any large error.
 
     With `heads`, a part of a row counts too, since attention's heads are laid side by side.

@@ -20,8 +20,8 @@ from accuracy.oracle.rules import Trait, has_trait
 from accuracy.oracle.tiles.tiling import Tile
 from accuracy.oracle.truth.result import Precise
 from accuracy.verdict import excuses
-from accuracy.verdict.evidence import ELEMENT_LIMIT, Evidence, Sample
-from accuracy.verdict.places import FailedElements, Rows
+from accuracy.verdict.evidence import ELEMENT_LIMIT, Evidence, Subsample
+from accuracy.verdict.places import FailedElements, LooseRows
 
 _LARGEST = torch.finfo(torch.float64).max
 #: Below this many elements the plain pass is over before a compiled one has loaded.
@@ -41,9 +41,9 @@ class Weighing:
         self.device, program = budget.device, budget.program
         self.is_elementwise = program.is_elementwise
         self.has_products = any(has_trait(step, Trait.PRODUCT) for step in program.steps)
-        self.sample, self.evidence = Sample(ref.shape), Evidence(fmt)
+        self.sample, self.evidence = Subsample(ref.shape), Evidence(fmt)
         self.beyond = FailedElements(ref.shape)
-        self.rows = Rows(ref.shape, self.device, not self.is_elementwise)
+        self.rows = LooseRows(ref.shape, self.device, not self.is_elementwise)
         #: How many elements are unconstrained, and how many have only a vague true value.
         self.free = self.vague = 0
         #: The model had no deviation for some.
@@ -62,7 +62,7 @@ class Weighing:
         noise: Callable[[Tensor], float],
     ) -> Tensor:
         """Returns each error in deviations. The budget is widened where `eager` is weak. For
-        `noise`, see `Rows.add`."""
+        `noise`, see `LooseRows.add`."""
         ordinary = eager is None and not allowance.gap and self._suits_one_pass(actual)
         found = self._fused(tile, actual, truth, allowance) if ordinary else None
         scores, signal = found or self._plain(tile, actual, truth, allowance, eager)

@@ -21,7 +21,7 @@ _CASES = [slice(start, start + _CASE) for start in (tally.WIDTH, tally.WIDTH + _
 
 
 @dataclass(eq=False)
-class Ledger:
+class SweepLedger:
     """`table` has a row for each binade of the first argument, from number `first` on."""
 
     first: int
@@ -34,7 +34,7 @@ class Ledger:
     dtype: torch.dtype | None = None
 
     @classmethod
-    def empty(cls, first: int, last: int) -> Ledger:
+    def empty(cls, first: int, last: int) -> SweepLedger:
         return cls(first, np.pad(tally.empty_rows(last - first + 1), ((0, 0), (0, 2 * _CASE))))
 
     def add(
@@ -54,14 +54,14 @@ class Ledger:
                 new[worse, case] = torch.stack([*arguments, result.real, result.imag], 1).cpu()
         self._absorb(places, new)
 
-    def merge(self, other: Ledger) -> None:
+    def merge(self, other: SweepLedger) -> None:
         self._absorb(np.arange(len(self.table)), other.table)
         self.close_calls += other.close_calls
         self.dtype = self.dtype or other.dtype
         if self.status == "ran":
             self.status, self.reason = other.status, other.reason
 
-    def take_maxima(self, other: Ledger) -> None:
+    def take_maxima(self, other: SweepLedger) -> None:
         """Take the worst cases of inputs that were chosen for their errors, and nothing else."""
         maxima = other.table.copy()
         maxima[:, : tally.MAX_ABS] = 0

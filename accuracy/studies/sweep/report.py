@@ -14,7 +14,7 @@ from accuracy.metrics import Summary, signed_ulp_error, tally
 from accuracy.metrics.summary import read_row
 from accuracy.oracle.truth.result import Precise
 from accuracy.studies.sweep.inputs import Axis, Samples, values_of
-from accuracy.studies.sweep.ledger import Ledger
+from accuracy.studies.sweep.ledger import SweepLedger
 from accuracy.studies.sweep.result import Binade, Sweep, SweepErrors
 from accuracy.studies.sweep.stream import Block, Sweeper, Totals
 from accuracy.studies.sweep.worst import confirm
@@ -63,7 +63,10 @@ def report(
 
 
 def _errors(
-    sweeper: Sweeper, ledger: Ledger, outputs: Tensor | None = None, precise: Precise | None = None
+    sweeper: Sweeper,
+    ledger: SweepLedger,
+    outputs: Tensor | None = None,
+    precise: Precise | None = None,
 ) -> SweepErrors:
     if not ledger.table[:, [tally.COUNT, tally.UNKNOWN]].any():
         figures = Summary.unmeasured().figures()
@@ -99,7 +102,7 @@ def _errors(
     )
 
 
-def _binades(axis: Axis, arity: int, ledger: Ledger) -> tuple[Binade, ...]:
+def _binades(axis: Axis, arity: int, ledger: SweepLedger) -> tuple[Binade, ...]:
     fmt, shift = axis.format, axis.shift
     used = np.flatnonzero(ledger.table[:, [tally.COUNT, tally.UNKNOWN]].any(1))
     firsts = (used + ledger.first) << shift

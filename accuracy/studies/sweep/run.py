@@ -25,7 +25,7 @@ from accuracy.studies.cluster import Cluster, Lost
 from accuracy.studies.sweep.inputs import MOST_INPUTS, Samples, make_grid, spread_out
 from accuracy.studies.sweep.report import report
 from accuracy.studies.sweep.result import Sweep
-from accuracy.studies.sweep.stream import MOST_KEPT, SIZES, Job, Sweeper, Totals
+from accuracy.studies.sweep.stream import MOST_KEPT, SIZES, Sweeper, SweepJob, Totals
 from accuracy.studies.sweep.worst import search as search_worst
 
 # A sweep may send one input to Arb for every two units of the effort limit: minutes, by default.
@@ -87,9 +87,9 @@ def sweep(
     name, arities = _name_of(fn), [_whole("arity", arity, 1, 2)] if arity is not None else None
     on_device = fn if device.type == "cpu" else devices.move_function(fn, device)
 
-    def plan(arity: int) -> Job:
+    def plan(arity: int) -> SweepJob:
         grid = make_grid(fmt, arity, low, high, samples, seed=seed, longest=SIZES[device.type].run)
-        return Job(on_device, kwargs, chosen, grid, device, oracle, casts)
+        return SweepJob(on_device, kwargs, chosen, grid, device, oracle, casts)
 
     with torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext():
         sweeper = _first_that_records([plan(k) for k in arities or _arities(fn, kwargs)])
@@ -178,7 +178,7 @@ def _arities(fn: Any, kwargs: Any) -> list[int]:
     return fitting
 
 
-def _first_that_records(jobs: list[Job]) -> Sweeper:
+def _first_that_records(jobs: list[SweepJob]) -> Sweeper:
     """The first job in which `fn` accepts its arguments."""
     try:
         return Sweeper(jobs[0])
@@ -220,7 +220,7 @@ def _refuse_if_too_slow(sweeper: Sweeper) -> None:
         )
 
 
-def _share(job: Job, cluster: Cluster, totals: Totals, bar: Any) -> None:
+def _share(job: SweepJob, cluster: Cluster, totals: Totals, bar: Any) -> None:
     """Sweep spans of the inputs on the workers. If one dies, its backends run apart."""
     total, block = job.grid.total, job.sizes.block
     with cluster:
@@ -247,7 +247,7 @@ def _share(job: Job, cluster: Cluster, totals: Totals, bar: Any) -> None:
                 totals.merge(done[part])
 
 
-def _sweep_span(job: Job, part: _Part) -> Totals:
+def _sweep_span(job: SweepJob, part: _Part) -> Totals:
     span, labels = part
     job = replace(job, backends={label: job.backends[label] for label in labels})
     totals = Totals.empty(job)

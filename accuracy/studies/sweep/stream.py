@@ -27,8 +27,8 @@ from accuracy.oracle.truth.elementwise import RunBalls
 from accuracy.oracle.truth.result import Precise
 from accuracy.processwide import gradual_underflow
 from accuracy.studies.sweep.inputs import Grid, spread_out, values_of
-from accuracy.studies.sweep.ledger import Ledger
-from accuracy.studies.sweep.truth import Truth
+from accuracy.studies.sweep.ledger import SweepLedger
+from accuracy.studies.sweep.truth import SweepTruth
 from accuracy.words import WEAKEST_FIRST, Status
 
 #: Sweeps of up to this many inputs are settled in one piece, and keep every error.
@@ -50,7 +50,7 @@ SIZES = {"cpu": Sizes(2**14, 2**20, 2**16, 2**28), "cuda": Sizes(2**16, 2**26, 2
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class SweepJob:
     """A sweep as it was asked for. It can be sent to another process."""
 
     fn: Callable[..., Any]
@@ -70,15 +70,15 @@ class Job:
 class Totals:
     """What a part of a sweep found. `status` and `reason` are those of its weakest true value."""
 
-    ledgers: dict[str, Ledger]
+    ledgers: dict[str, SweepLedger]
     status: Status = Status.BOUNDED
     reason: str = ""
 
     @classmethod
-    def empty(cls, job: Job) -> Totals:
+    def empty(cls, job: SweepJob) -> Totals:
         axis = job.grid.axis
         ends = axis.first >> axis.shift, axis.last >> axis.shift
-        return cls({label: Ledger.empty(*ends) for label in job.backends})
+        return cls({label: SweepLedger.empty(*ends) for label in job.backends})
 
     def weaken(self, other: Totals | Precise) -> None:
         if WEAKEST_FIRST.index(other.status) < WEAKEST_FIRST.index(self.status):
@@ -121,10 +121,10 @@ class Block:
 class Sweeper:
     """A job with its function recorded. Its backends are prepared once, for one block length."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: SweepJob) -> None:
         self.job, self.length = job, min(job.sizes.block, job.grid.total)
         self.probe = spread_out(job.grid, _PROBES, job.device)
-        self.truth = Truth.of(job.fn, self.probe, job.kwargs, job.oracle, job.casts)
+        self.truth = SweepTruth.of(job.fn, self.probe, job.kwargs, job.oracle, job.casts)
 
     @functools.cached_property
     def _ready(self) -> dict[str, Ready]:
@@ -255,7 +255,9 @@ class Sweeper:
                 totals.ledgers[label].close_calls += int(close[k].sum())
         return precise
 
-    def _add(self, pairs: Pairs, radius: Tensor, inputs: Sequence[Tensor], ledger: Ledger) -> None:
+    def _add(
+        self, pairs: Pairs, radius: Tensor, inputs: Sequence[Tensor], ledger: SweepLedger
+    ) -> None:
         numbers = to_ordinal(inputs[0], self.job.grid.axis.format) >> self.job.grid.axis.shift
         binades, counts = (x.cpu().numpy() for x in numbers.unique_consecutive(return_counts=True))
         ends = counts.cumsum()

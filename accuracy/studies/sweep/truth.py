@@ -37,7 +37,7 @@ _READS = frozenset(
 
 
 @dataclass(frozen=True, eq=False)
-class Truth:
+class SweepTruth:
     """`reusable`: the recording holds for any inputs, so each block need not be recorded anew.
 
     `pure`: it is reusable, and `fn` writes neither to its arguments nor to a captured tensor.
@@ -59,7 +59,7 @@ class Truth:
         kwargs: Mapping[str, Any] | None,
         oracle: Oracle,
         casts: str,
-    ) -> Truth:
+    ) -> SweepTruth:
         """Record `fn` on some spread-out inputs, and refuse it unless it is elementwise."""
         program = record(fn, probe, kwargs, casts, writes=False)
         if len(program.outputs) != 1:

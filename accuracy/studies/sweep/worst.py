@@ -14,7 +14,7 @@ from accuracy.metrics import ulp_error
 from accuracy.metrics.doubts import SETTLED_SHARE, SETTLED_ULP
 from accuracy.oracle.limits import current_limits, limits
 from accuracy.studies.sweep.inputs import ordinals_of, values_of
-from accuracy.studies.sweep.ledger import Ledger
+from accuracy.studies.sweep.ledger import SweepLedger
 from accuracy.studies.sweep.result import Input
 from accuracy.studies.sweep.stream import Sweeper, Totals
 from accuracy.words import Status
@@ -77,7 +77,7 @@ class Worst:
         return torch.where(level, errors.sign() * self.error, errors)
 
 
-def confirm(sweeper: Sweeper, ledger: Ledger, *, finite: bool) -> Worst:
+def confirm(sweeper: Sweeper, ledger: SweepLedger, *, finite: bool) -> Worst:
     """A backend's worst case, or its worst finite one, computed again in Arb."""
     errors, (arguments, outputs) = ledger.errors(finite), ledger.cases(finite)
     binade, job, truth = int(errors.argmax()), sweeper.job, sweeper.truth

@@ -11,7 +11,7 @@ import torch
 from accuracy.floats import dtype_name
 from accuracy.floats.dtypes import is_finite
 from accuracy.studies.watch.result import HazardName
-from accuracy.studies.watch.sightings import Call, Extent, Sighting
+from accuracy.studies.watch.sightings import Extent, Handover, WatchedCall
 
 #: Near overflow is within this factor of the largest value: three binades.
 _HEADROOM = 8
@@ -42,7 +42,7 @@ def is_masked(x: Extent) -> bool:
     return (apart and (x.low < 0.99 * lowest or customary)) or (x.high == 0 and x.low < -1e3)
 
 
-def _signs(sighting: Sighting) -> tuple[str, ...]:
+def _signs(sighting: Handover) -> tuple[str, ...]:
     x = sighting.extent
     top, normal, least = _limits(x.dtype)
     largest, is_gradient = x.largest, sighting.role == "gradient"
@@ -64,11 +64,11 @@ def _signs(sighting: Sighting) -> tuple[str, ...]:
     return ("underflow",) if 0 < sighting.flushed < least else ()
 
 
-def _handed(sighting: Sighting) -> list[Sighting]:
+def _handed(sighting: Handover) -> list[Handover]:
     return sighting.maker.gradients if sighting.role == "gradient" else sighting.maker.values
 
 
-def mark(sightings: Sequence[Sighting]) -> list[tuple[str, Sighting]]:
+def mark(sightings: Sequence[Handover]) -> list[tuple[str, Handover]]:
     """Give each its signs, in the order they were made. Returns those that are new with it."""
     new = []
     for sighting in sightings:
@@ -79,7 +79,7 @@ def mark(sightings: Sequence[Sighting]) -> list[tuple[str, Sighting]]:
     return new
 
 
-def _subject(sighting: Sighting) -> str:
+def _subject(sighting: Handover) -> str:
     dtype = dtype_name(sighting.extent.dtype)
     if sighting.parameter:
         return f"the {dtype} gradient of {sighting.parameter}"
@@ -94,7 +94,7 @@ def _subject(sighting: Sighting) -> str:
     }[sighting.role]
 
 
-def out_of_range(new: Sequence[tuple[str, Sighting]]) -> Iterator[Birth]:
+def out_of_range(new: Sequence[tuple[str, Handover]]) -> Iterator[Birth]:
     for sign, sighting in new:
         x, where = sighting.extent, sighting.maker.path
         top, normal, least = _limits(x.dtype)
@@ -113,7 +113,7 @@ def out_of_range(new: Sequence[tuple[str, Sighting]]) -> Iterator[Birth]:
             yield "underflow", where, f"{_subject(sighting)} {zeros}"
 
 
-def silent_loss(gradients: Sequence[Sighting]) -> Iterator[Birth]:
+def silent_loss(gradients: Sequence[Handover]) -> Iterator[Birth]:
     """The loss lies outside the model, so what its gradient should have been is not seen."""
     first = [x for x in gradients if x.maker.module is None]
     if first and all(x.extent.dtype == torch.float16 and not x.extent.largest for x in first):
@@ -122,12 +122,12 @@ def silent_loss(gradients: Sequence[Sighting]) -> Iterator[Birth]:
         yield "underflow", "", f"{_subject(first[0])} is all zeros: {why}"
 
 
-def _largest_handed(sighting: Sighting) -> float:
+def _largest_handed(sighting: Handover) -> float:
     sizes = (x.extent.largest for x in _handed(sighting))
     return max((size for size in sizes if size < math.inf), default=math.nan)
 
 
-def source_of(sighting: Sighting, masks: set[str]) -> Sighting:
+def source_of(sighting: Handover, masks: set[str]) -> Handover:
     """Back along the negative infinities that led to it, other than those known to be masks."""
     seen = [sighting]
     while earlier := [
@@ -139,12 +139,12 @@ def source_of(sighting: Sighting, masks: set[str]) -> Sighting:
     return seen[-1]
 
 
-def broken_parameter(call: Call) -> str:
+def broken_parameter(call: WatchedCall) -> str:
     own = call.module.named_parameters(call.path, recurse=False) if call.module else ()
     return next((name for name, x in own if not is_finite(x)), "")
 
 
-def nonfinite(sighting: Sighting) -> Birth:
+def nonfinite(sighting: Handover) -> Birth:
     x = sighting.extent
     kind = "a NaN" if math.isnan(x.high) else "an infinity"
     way = "backward" if sighting.role == "gradient" else "forward"
@@ -156,7 +156,7 @@ def nonfinite(sighting: Sighting) -> Birth:
     return "nonfinite", sighting.maker.path, evidence
 
 
-def may_be_overflow(gradient: Sighting) -> bool:
+def may_be_overflow(gradient: Handover) -> bool:
     """Whether a smaller scale of the loss might keep this gradient finite."""
     handed = [x.extent for x in _handed(gradient) if x.extent.largest < math.inf]
     if gradient.parameter or not handed:

@@ -13,7 +13,7 @@ from accuracy.floats.dtypes import is_finite
 from accuracy.studies.watch import births
 from accuracy.studies.watch.births import Birth
 from accuracy.studies.watch.result import Hazard, Range, Watch
-from accuracy.studies.watch.sightings import Sighting, read
+from accuracy.studies.watch.sightings import Handover, read
 from accuracy.studies.watch.updates import Update
 
 
@@ -26,7 +26,7 @@ class Findings:
         self._spoilt = -1
         self._has_float16 = False
         #: A negative infinity in the model's result, and the modules whose own did no harm.
-        self._suspect: Sighting | None = None
+        self._suspect: Handover | None = None
         self._masks: set[str] = set()
         #: The first of the steps in a row that a scaler has been left to mend.
         self._overflow: Hazard | None = None
@@ -34,7 +34,7 @@ class Findings:
         self._moved: set[str] = set()
         self._peaks: dict[tuple[str, str, torch.dtype], float] = {}
 
-    def of_values(self, sightings: Sequence[Sighting]) -> None:
+    def of_values(self, sightings: Sequence[Handover]) -> None:
         new = self._read(sightings)
         self._has_float16 |= any(x.extent.dtype == torch.float16 for x in sightings)
         self._note(births.out_of_range(new))
@@ -48,7 +48,7 @@ class Findings:
         if self._suspect is None:
             self._masks.update(x.maker.path for sign, x in new if sign == "minus_infinity")
 
-    def of_gradients(self, sightings: Sequence[Sighting], scale: float) -> None:
+    def of_gradients(self, sightings: Sequence[Handover], scale: float) -> None:
         """A scaler makes them as large as it can, and skips the step if that is too large."""
         new = self._read(sightings)
         self._note(x for x in births.out_of_range(new) if scale <= 1 or x[0] != "near_overflow")
@@ -87,7 +87,7 @@ class Findings:
         if suspect and suspect.maker.path not in self._masks:
             self._note_nonfinite(births.nonfinite(suspect))
 
-    def _read(self, sightings: Sequence[Sighting]) -> list[tuple[str, Sighting]]:
+    def _read(self, sightings: Sequence[Handover]) -> list[tuple[str, Handover]]:
         read(x.extent for x in sightings)
         for x in sightings:
             if x.role in ("result", "gradient") and x.maker.module and not x.parameter:

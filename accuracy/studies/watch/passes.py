@@ -16,7 +16,14 @@ from torch.overrides import TorchFunctionMode
 from accuracy import internals
 from accuracy.oracle.recording.isolation import isolated
 from accuracy.oracle.truth.rerun import wide_call
-from accuracy.studies.watch.sightings import Call, Extent, Sighting, extent_of, is_watchable, read
+from accuracy.studies.watch.sightings import (
+    Extent,
+    Handover,
+    WatchedCall,
+    extent_of,
+    is_watchable,
+    read,
+)
 
 _CASTS = (Tensor.to, Tensor.type_as, Tensor.half, Tensor.bfloat16, Tensor.float)
 
@@ -27,8 +34,8 @@ class Passes:
     def __init__(
         self, model: nn.Module, begun: Callable[[nn.Module], None], ended: Callable[[], None]
     ) -> None:
-        self.values: list[Sighting] = []
-        self.gradients: list[Sighting] = []
+        self.values: list[Handover] = []
+        self.gradients: list[Handover] = []
         self.parameters = {id(x): name for name, x in model.named_parameters()}
         #: Whether the hooks are on, and whether they look for the small end of each range too.
         self.active, self.thorough = False, True
@@ -36,8 +43,8 @@ class Passes:
         self.announced: nn.Module | None = None
         self._begun, self._ended = begun, ended
         self._paths = {id(module): path for path, module in model.named_modules()}
-        self._calls: list[Call] = []
-        self._outside = Call()
+        self._calls: list[WatchedCall] = []
+        self._outside = WatchedCall()
         self._known: dict[int, tuple[weakref.ref[Tensor], int, Extent]] = {}
         #: The modules whose zeros a wider run has looked into, and what the others last gave.
         self._probed: set[str] = set()
@@ -65,9 +72,9 @@ class Passes:
     def enter(self, module: nn.Module, args: Any) -> None:
         if not self._calls:
             self._begun(module)
-            self._outside = Call()
+            self._outside = WatchedCall()
         caller = self._calls[-1] if self._calls else self._outside
-        call = Call(self._paths[id(module)], module)
+        call = WatchedCall(self._paths[id(module)], module)
         for x in _tensors((*args, *internals.keywords_of_hooked_call().values())):
             self._see(x, caller, call, "operand" if self._calls else "input")
         self._calls.append(call)
@@ -95,7 +102,7 @@ class Passes:
             self._known.clear()
             self._ended()
 
-    def _see(self, x: Tensor, maker: Call, receiver: Call, role: str) -> Sighting:
+    def _see(self, x: Tensor, maker: WatchedCall, receiver: WatchedCall, role: str) -> Handover:
         known, version = self._known.get(id(x)), internals.version(x)
         fresh = role == "result" and not maker.has_children  # inference tensors count no writes
         if known and known[0]() is x and known[1] == version and not fresh:
@@ -103,7 +110,7 @@ class Passes:
         else:
             extent = extent_of(x, self.thorough and role == "result")
             self._known[id(x)] = weakref.ref(x), version, extent
-        sighting = Sighting(extent, maker, role)
+        sighting = Handover(extent, maker, role)
         receiver.values.append(sighting)
         self.values.append(sighting)
         node: Any = x.grad_fn if torch.is_grad_enabled() else None
@@ -114,7 +121,7 @@ class Passes:
                 self._claim(node, maker)
         return sighting
 
-    def _claim(self, last: Any, call: Call) -> None:
+    def _claim(self, last: Any, call: WatchedCall) -> None:
         """The nodes of the backward graph that no call has yet are this one's. Those that pass a
         gradient to another call or to a parameter get a hook."""
         if self in last.metadata:
@@ -135,18 +142,20 @@ class Passes:
             if exits:
                 node.register_hook(partial(self._see_gradients, call, exits))
 
-    def _see_gradients(self, call: Call, exits: list[Any], made: Any, _: Any) -> None:
+    def _see_gradients(self, call: WatchedCall, exits: list[Any], made: Any, _: Any) -> None:
         for slot, receiver, parameter in exits if self.active else ():
             self._see_gradient(made[slot], call, receiver, parameter)
 
-    def _see_from_loss(self, receiver: Call, outside: Call, gradient: Tensor) -> None:
+    def _see_from_loss(self, receiver: WatchedCall, outside: WatchedCall, gradient: Tensor) -> None:
         if self.active:
             self._see_gradient(gradient, outside, receiver, "")
 
-    def _see_gradient(self, x: Any, maker: Call, receiver: Call | None, parameter: str) -> None:
+    def _see_gradient(
+        self, x: Any, maker: WatchedCall, receiver: WatchedCall | None, parameter: str
+    ) -> None:
         if is_watchable(x):
             extent = extent_of(x, self.thorough and not parameter)
-            self.gradients.append(Sighting(extent, maker, "gradient", parameter))
+            self.gradients.append(Handover(extent, maker, "gradient", parameter))
             if receiver:
                 receiver.gradients.append(self.gradients[-1])
 

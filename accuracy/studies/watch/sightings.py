@@ -18,15 +18,15 @@ SAMPLE = 256
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class WatchedCall:
     """One call of a module. One without a module stands for the code around the model."""
 
     path: str = ""
     module: nn.Module | None = None
     has_children: bool = False
     #: What it was handed: operands and its children's results, or else gradients.
-    values: list[Sighting] = field(default_factory=list)
-    gradients: list[Sighting] = field(default_factory=list)
+    values: list[Handover] = field(default_factory=list)
+    gradients: list[Handover] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,11 +46,11 @@ class Extent:
 
 
 @dataclass(eq=False, slots=True)
-class Sighting:
+class Handover:
     """A tensor that one call handed to another."""
 
     extent: Extent
-    maker: Call
+    maker: WatchedCall
     #: "result", "operand", "input", "loss" or "gradient".
     role: str
     #: For a gradient, the parameter that it belongs to, if any.
